@@ -1,0 +1,80 @@
+//! Chamfer distance between point sets, keeping only each point's nearest index.
+
+mod cpu;
+mod gradient;
+#[cfg(test)]
+mod tests;
+
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::{DType, Tensor};
+pub(crate) use cpu::scratch_bytes;
+
+/// Coordinates of a point that the kernel handles.
+const MAX_DIMENSIONS: usize = 4;
+
+/// For each pair of sets: the squared distance from a point to the nearest point of the other set,
+/// averaged over each set, and the two directions added.
+///
+/// Of equally near points the first gets the gradient. A NaN coordinate makes its pair's distance NaN.
+/// Memory is one index a point. Other floats than f32, and more than four dimensions, take the slower
+/// path of plain tensors, which holds `[sets, n, m]`.
+///
+/// # Shapes
+/// `a` is `[sets, n, dimensions]`, `b` is `[sets, m, dimensions]`, and the output is `[sets]`.
+///
+/// # Panics
+/// If the sets or dimensions differ in number, or an axis is empty.
+///
+/// # Example
+/// ```
+/// use burn::tensor::{Device, Tensor};
+///
+/// let device = Device::flex();
+/// let a = Tensor::<3>::from_floats([[[0.0, 0.0], [1.0, 0.0]]], &device);
+/// let b = Tensor::<3>::from_floats([[[0.0, 2.0]]], &device);
+/// assert_eq!(leanburn::ops::chamfer(a, b).into_scalar::<f32>(), (4.0 + 5.0) / 2.0 + 4.0);
+/// ```
+pub fn chamfer(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
+    let ([sets, n, dimensions], [other_sets, m, other_dimensions]) = (a.dims(), b.dims());
+    assert!(
+        (sets, dimensions) == (other_sets, other_dimensions) && sets * n * m * dimensions > 0,
+        "chamfer: expected [sets, n, dimensions] and [sets, m, dimensions], got {:?} and {:?}",
+        a.dims(),
+        b.dims()
+    );
+    if dimensions > MAX_DIMENSIONS || a.dtype() != DType::F32 || b.dtype() != DType::F32 {
+        return reference(a, b);
+    }
+    Tensor::from_dispatch(Dispatch::chamfer(a.into_dispatch(), b.into_dispatch()))
+}
+
+/// [`chamfer`] in plain tensors.
+pub(crate) fn reference(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
+    one_way(a.clone(), b.clone()) + one_way(b, a)
+}
+
+/// The nearest point comes from a matrix product, about the set's centre so that it does not cancel.
+/// The distance to it is then taken directly.
+fn one_way(from: Tensor<3>, to: Tensor<3>) -> Tensor<1> {
+    let (queries, targets) = (from.clone().without_autodiff(), to.clone().without_autodiff());
+    let centre = targets.clone().mean_dim(1);
+    let (queries, targets) = (queries - centre.clone(), targets - centre);
+    let half_squares = targets.clone().square().sum_dim(2).swap_dims(1, 2) / 2.0;
+    let nearest = (queries.matmul(targets.swap_dims(1, 2)) - half_squares).argmax(2);
+    let difference = from.clone() - to.gather(1, nearest.expand(from.dims()));
+    difference.square().sum_dim(2).mean_dim(1).flatten(0, 2)
+}
+
+#[backend_extension(Flex, Autodiff)]
+trait ChamferOps: Backend {
+    fn chamfer(a: FloatTensor<Self>, b: FloatTensor<Self>) -> FloatTensor<Self>;
+}
+
+/// What a backend implements to get the op and its gradient.
+trait ChamferKernels: Backend {
+    /// The distances, and `[sets, n + m]` of 32 bits: each point's nearest in the other set.
+    fn forward(sets: [FloatTensor<Self>; 2]) -> (FloatTensor<Self>, IntTensor<Self>);
+
+    fn backward(saved: gradient::Saved<Self>, output_gradient: FloatTensor<Self>) -> [FloatTensor<Self>; 2];
+}

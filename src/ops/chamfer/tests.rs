@@ -1,0 +1,64 @@
+use burn::tensor::Tensor;
+use proptest::prelude::*;
+
+use super::{chamfer, reference};
+use crate::ops::kernel::Isa;
+use crate::testing::{assert_close, tracked, uniform, values};
+
+type Op = fn(Tensor<3>, Tensor<3>) -> Tensor<1>;
+
+/// The definition, with every difference written out.
+fn all_pairs(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
+    let squared = (a.unsqueeze_dim::<4>(2) - b.unsqueeze_dim(1)).square().sum_dim(3);
+    (squared.clone().min_dim(2).mean_dim(1) + squared.min_dim(1).mean_dim(2)).flatten(0, 3)
+}
+
+fn run(op: Op, [sets, n, m, dimensions]: [usize; 4], offset: f32, seed: u64) -> [Vec<f32>; 3] {
+    let set = |seed, points| {
+        let coordinates =
+            uniform(seed, sets * points * dimensions).iter().map(|value| value + offset).collect();
+        tracked(coordinates, [sets, points, dimensions])
+    };
+    let (a, b) = (set(seed, n), set(!seed, m));
+    let distances = op(a.clone(), b.clone());
+    let gradients = (distances.clone() * tracked(uniform(seed ^ 1, sets), [sets])).sum().backward();
+    [values(distances), values(a.grad(&gradients).unwrap()), values(b.grad(&gradients).unwrap())]
+}
+
+fn compare(op: Op, shape: [usize; 4], offset: f32, seed: u64) {
+    for (found, expected) in run(op, shape, offset, seed).iter().zip(run(all_pairs, shape, offset, seed)) {
+        assert_close(found, &expected, 1e-5, "distances and both gradients");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(40))]
+
+    #[test]
+    fn kernel_and_reference_match_the_definition(
+        shape in [1..4usize, 1..80usize, 1..80usize, 2..6usize],
+        offset in prop::sample::select(vec![0.0, 500.0]),
+        seed: u64,
+    ) {
+        compare(reference, shape, offset, seed);
+        Isa::each(|_| compare(chamfer, shape, offset, seed));
+    }
+}
+
+#[test]
+fn the_first_of_equally_near_points_gets_the_gradient() {
+    Isa::each(|_| {
+        let (a, b) = (tracked(vec![0.0], [1, 1, 1]), tracked(vec![1.0, -1.0], [1, 2, 1]));
+        let gradients = chamfer(a, b.clone()).backward();
+        assert_eq!(values(b.grad(&gradients).unwrap()), [2.0 + 1.0, -1.0]);
+    });
+}
+
+#[test]
+fn a_nan_in_either_set_shows() {
+    let (clean, spoilt) = (tracked(vec![0.0, 1.0], [1, 2, 1]), tracked(vec![0.0, f32::NAN], [1, 2, 1]));
+    for op in [chamfer, reference] {
+        assert!(values(op(clean.clone(), spoilt.clone()))[0].is_nan());
+        assert!(values(op(spoilt.clone(), clean.clone()))[0].is_nan());
+    }
+}

@@ -1,0 +1,34 @@
+//! The steps that every op takes to join Burn's graph.
+
+use burn::backend::Backend;
+use burn::backend::tensor::FloatTensor;
+use burn_autodiff::checkpoint::strategy::CheckpointStrategy;
+use burn_autodiff::grads::Gradients;
+use burn_autodiff::ops::{Backward, NodeGuard, OpsKind};
+use burn_autodiff::{Autodiff, NodeId};
+
+/// Makes `output` a child of `parents`. If none of them is tracked, `saved` is dropped at once.
+pub(super) fn finish<B: Backend, C: CheckpointStrategy, Op: Backward<B, N>, const N: usize>(
+    op: Op,
+    parents: [NodeGuard; N],
+    saved: Op::State,
+    output: FloatTensor<B>,
+) -> FloatTensor<Autodiff<B, C>> {
+    match op.prepare::<C>(parents).compute_bound().stateful() {
+        OpsKind::Tracked(step) => step.finish(saved, output),
+        OpsKind::UnTracked(step) => step.finish(output),
+    }
+}
+
+/// Hands each tracked parent its gradient.
+pub(super) fn register<B: Backend, const N: usize>(
+    gradients: &mut Gradients,
+    parents: [Option<NodeId>; N],
+    found: [Option<FloatTensor<B>>; N],
+) {
+    for (parent, gradient) in parents.into_iter().zip(found) {
+        if let Some(parent) = parent {
+            gradients.register::<B>(parent, gradient.expect("a tracked parent gets a gradient"));
+        }
+    }
+}

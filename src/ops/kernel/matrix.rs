@@ -1,0 +1,142 @@
+//! Strided views, and the padded, aligned matrices that kernels work in.
+
+/// Floats in a cache line, and in the widest vector.
+pub(crate) const PAD: usize = 16;
+
+pub(crate) fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(PAD)
+}
+
+/// A read-only view. Every element of it lies inside `data`, which the matmul relies on.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub(super) data: &'a [f32],
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) row_stride: usize,
+    pub(super) column_stride: usize,
+}
+
+impl<'a> Matrix<'a> {
+    /// The whole rows that `data` holds.
+    pub(crate) fn row_major(data: &'a [f32], columns: usize) -> Self {
+        Self { data, rows: data.len() / columns, columns, row_stride: columns, column_stride: 1 }
+    }
+
+    pub(crate) fn transposed(self) -> Self {
+        Self {
+            data: self.data,
+            rows: self.columns,
+            columns: self.rows,
+            row_stride: self.column_stride,
+            column_stride: self.row_stride,
+        }
+    }
+
+    pub(crate) fn at(&self, row: usize, column: usize) -> f32 {
+        self.data[row * self.row_stride + column * self.column_stride]
+    }
+}
+
+/// Zeroed floats that start on a cache line.
+pub(super) struct Aligned {
+    storage: Vec<f32>,
+    start: usize,
+}
+
+impl Aligned {
+    pub(super) fn zeros(len: usize) -> Self {
+        let storage = vec![0.0; len + PAD];
+        let start = storage.as_ptr().align_offset(PAD * size_of::<f32>()).min(PAD);
+        Self { storage, start }
+    }
+
+    pub(super) fn bytes(len: usize) -> usize {
+        (len + PAD) * size_of::<f32>()
+    }
+
+    #[inline(always)]
+    pub(super) fn values(&self) -> &[f32] {
+        &self.storage[self.start..][..self.storage.len() - PAD]
+    }
+
+    #[inline(always)]
+    pub(super) fn values_mut(&mut self) -> &mut [f32] {
+        let len = self.storage.len() - PAD;
+        &mut self.storage[self.start..][..len]
+    }
+}
+
+/// A row-major matrix whose rows are whole vectors, so that kernels need no tail loops. The padding
+/// columns are computed along with the rest and never read as data.
+pub(crate) struct Scratch {
+    pub(super) data: Aligned,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
+}
+
+impl Scratch {
+    pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
+        let stride = Self::stride(columns);
+        Self { data: Aligned::zeros(rows * stride), rows, columns, stride }
+    }
+
+    pub(crate) fn from_matrix(matrix: Matrix) -> Self {
+        let mut copy = Self::zeros(matrix.rows, matrix.columns);
+        for first in (0..matrix.columns).step_by(PAD) {
+            for row in 0..matrix.rows {
+                for (column, value) in copy.row_mut(row).iter_mut().enumerate().skip(first).take(PAD) {
+                    *value = matrix.at(row, column);
+                }
+            }
+        }
+        copy
+    }
+
+    /// What [`zeros`](Self::zeros) allocates.
+    pub(crate) fn bytes(rows: usize, columns: usize) -> usize {
+        Aligned::bytes(rows * Self::stride(columns))
+    }
+
+    /// An odd number of cache lines: with a power of two, a column would fall into a few cache sets.
+    fn stride(columns: usize) -> usize {
+        (columns.div_ceil(PAD) | 1) * PAD
+    }
+
+    /// The first `rows` rows.
+    pub(crate) fn top(&self, rows: usize) -> Matrix<'_> {
+        let data = &self.data.values()[..rows * self.stride];
+        Matrix { data, rows, columns: self.columns, row_stride: self.stride, column_stride: 1 }
+    }
+
+    pub(crate) fn all(&self) -> Matrix<'_> {
+        self.top(self.rows)
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
+        &self.padded_row(row)[..self.columns]
+    }
+
+    #[inline(always)]
+    pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        let columns = self.columns;
+        &mut self.padded_row_mut(row)[..columns]
+    }
+
+    #[inline(always)]
+    pub(crate) fn padded_row(&self, row: usize) -> &[f32] {
+        &self.data.values()[row * self.stride..][..padded(self.columns)]
+    }
+
+    #[inline(always)]
+    pub(crate) fn padded_row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.data.values_mut()[row * self.stride..][..padded(self.columns)]
+    }
+
+    /// Zeroes the first `rows` rows.
+    pub(crate) fn clear(&mut self, rows: usize) {
+        self.data.values_mut()[..rows * self.stride].fill(0.0);
+    }
+}

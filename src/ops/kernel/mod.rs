@@ -1,0 +1,19 @@
+//! What the CPU kernels share: instruction-set dispatch, the matmul, scratch and threading.
+//!
+//! All `unsafe` of the ops lives below this module.
+
+mod flex;
+mod isa;
+mod matmul;
+mod matrix;
+mod rows;
+mod simd;
+mod workers;
+
+pub(crate) use flex::{Dense, to_flex};
+pub(crate) use isa::{Isa, dispatch};
+pub(crate) use matmul::{Packed, Start, matmul};
+pub(crate) use matrix::{Matrix, PAD, Scratch, padded};
+pub(crate) use rows::{add_scaled, column_max, column_sums, drain_into, relu_backward, subtract_from_rows};
+pub(crate) use simd::Simd;
+pub(crate) use workers::{for_each, for_each_then_merge, workers};

@@ -1,0 +1,43 @@
+//! Helpers shared by the unit tests.
+
+use burn::tensor::{Device, Tensor, TensorData};
+
+use crate::random::{Key, Purpose};
+
+/// From -2 to 2, so that sums of products are exact.
+pub(crate) fn whole_numbers(seed: u64, count: usize) -> Vec<f32> {
+    uniform(seed, count).iter().map(|value| (value * 2.49).round()).collect()
+}
+
+/// From -1 to 1.
+pub(crate) fn uniform(seed: u64, count: usize) -> Vec<f32> {
+    let key = Key::new(seed, Purpose::Synthetic);
+    (0..count).map(|index| 2.0 * key.with(index).unit() - 1.0).collect()
+}
+
+/// A leaf that gets a gradient.
+pub(crate) fn tracked<const D: usize>(values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values, shape), &Device::flex().autodiff()).require_grad()
+}
+
+pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.into_data().iter::<f32>().collect()
+}
+
+/// The L2 norm of the difference over that of `expected`. NaN if either holds one.
+pub(crate) fn relative_error<T: Copy + Into<f64>>(found: &[T], expected: &[T]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let error: f64 = found.iter().zip(expected).map(|(&a, &b)| (a.into() - b.into()).powi(2)).sum();
+    let size: f64 = expected.iter().map(|&value| value.into().powi(2)).sum();
+    if error == 0.0 { 0.0 } else { (error / size).sqrt() }
+}
+
+#[track_caller]
+pub(crate) fn assert_close<T: Copy + Into<f64>>(found: &[T], expected: &[T], tolerance: f64, what: &str) {
+    let error = relative_error(found, expected);
+    assert!(error <= tolerance, "{what}: relative error {error:e}, allowed {tolerance:e}");
+}
+
+pub(crate) fn with_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}
