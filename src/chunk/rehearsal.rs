@@ -1,0 +1,91 @@
+//! The passes of a step on paper, one chunk of each, for the memory forecast.
+
+use super::ParameterGradients;
+use crate::memory::ledger::{Block, Kind, Ledger};
+use crate::memory::plan::{Plan, Strategy};
+use crate::memory::tape::{Op, Tape, Value};
+use crate::size::FLOAT;
+
+/// The paper twin of [`Flow`](super::Flow): a pass that stops at a norm yields that norm's moments.
+pub(crate) type PaperFlow = Result<Value, Value>;
+
+/// The paper twin of [`Pass`](super::Pass).
+pub(crate) struct PaperPass {
+    pub(crate) tape: Tape,
+    pub(crate) strategy: Strategy,
+    stop_at: Option<usize>,
+    calls: usize,
+}
+
+impl PaperPass {
+    pub(crate) fn new(ledger: &Ledger, plan: &Plan, with_gradients: bool) -> Self {
+        Self {
+            tape: Tape::new(ledger, plan.threads, with_gradients),
+            strategy: plan.strategy,
+            stop_at: None,
+            calls: 0,
+        }
+    }
+
+    /// Counts a norm call, and says whether the pass ends at it.
+    pub(crate) fn stops_here(&mut self) -> bool {
+        self.calls += 1;
+        self.stop_at == Some(self.calls - 1)
+    }
+
+    /// [`BatchNorm::forward`](super::BatchNorm::forward).
+    pub(crate) fn batch_norm(&mut self, layer: &str, input: Value) -> PaperFlow {
+        if !self.stops_here() {
+            let own_statistics = self.strategy == Strategy::Plain && self.tape.has_gradients();
+            return Ok(self.tape.batch_norm(layer, input, own_statistics));
+        }
+        let (shape, copy) = (vec![2, input.width()], input.bytes());
+        let moments =
+            Op { shape, saves: copy, forward_scratch: copy, backward_scratch: 2 * copy, ..Op::default() };
+        Err(self.tape.apply(layer, vec![input], moments))
+    }
+}
+
+/// The sizes of a model that the passes depend on.
+#[derive(Clone, Copy)]
+pub(crate) struct Counts {
+    pub(crate) parameters: usize,
+    /// In the layer that has most.
+    pub(crate) largest_layer: usize,
+    pub(crate) norm_calls: usize,
+}
+
+/// [`whole`](super::whole) or [`by_shares`](super::by_shares). Returns the summed gradients.
+pub(crate) fn rehearse(
+    ledger: &Ledger,
+    plan: &Plan,
+    counts: Counts,
+    share: impl Fn(&mut PaperPass) -> PaperFlow,
+) -> Block {
+    let calls = if plan.strategy == Strategy::Plain { 0 } else { counts.norm_calls };
+    let run = |stop_at, with_gradients| {
+        let mut pass = PaperPass { stop_at, ..PaperPass::new(ledger, plan, with_gradients) };
+        let (Ok(root) | Err(root)) = share(&mut pass);
+        (pass.tape, root)
+    };
+    let go_back = |(tape, root): (Tape, Value)| {
+        let _gradients = tape.backward(root);
+        ledger.layer("");
+        // A gradient that is a view is copied on its way into the sums.
+        ledger.touch(Kind::Scratch, counts.largest_layer * FLOAT);
+    };
+    for call in 0..calls {
+        ledger.phase(format!("statistics {}", call + 1));
+        run(Some(call), false);
+    }
+    ledger.phase("forward");
+    let sums = ledger.hold(Kind::Gradients, ParameterGradients::bytes(counts.parameters));
+    let forward = run(None, true);
+    ledger.phase("backward");
+    go_back(forward);
+    for call in (0..calls).rev() {
+        ledger.phase(format!("correction {}", call + 1));
+        go_back(run(Some(call), true));
+    }
+    sums
+}

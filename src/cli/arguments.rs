@@ -1,0 +1,213 @@
+//! What users type.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::error::Result;
+use crate::memory::plan::{MOST_SAMPLES, Strategy};
+use crate::models::Part;
+use crate::settings::{Choice, Settings};
+use crate::size::grouped;
+use crate::tasks::Subject;
+use crate::tasks::bench::WORKER_COMMAND;
+use crate::train::{RunConfig, presets};
+
+/// Train models that do not fit in memory: with the whole batch's answer, within a budget, and fast.
+#[derive(Parser)]
+#[command(name = "leanburn", version, propagate_version = true)]
+pub(super) struct Arguments {
+    #[command(subcommand)]
+    pub(super) command: Command,
+    /// Print one JSON object on stdout, and nothing else there
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Train a model and fill its run folder
+    #[command(
+        after_help = "Example: train --config pointcloud.toml --set data.path=scans/ --set memory.budget=128MiB"
+    )]
+    Train {
+        #[command(flatten)]
+        config: ConfigArguments,
+        /// Replace the run that train.out holds
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Write a preset, with its comments, into the working directory
+    #[command(after_help = "Example: leanburn init pointcloud")]
+    Init {
+        /// pointcloud or pointcloud-full
+        name: PathBuf,
+        /// Replace a file of that name
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Show memory by layer and the process's peak, without running the model
+    #[command(after_help = "Example: leanburn summary --config pointcloud-full.toml --input 2048,1024,4")]
+    Summary {
+        #[command(flatten)]
+        subject: SubjectArguments,
+        /// Run a step too, and show the measured peak beside the predicted one
+        #[arg(long)]
+        measure: bool,
+        /// Draw memory over the step, by layer and phase
+        #[arg(long, value_name = "FILE")]
+        plot: Option<PathBuf>,
+    },
+    /// Compare the time, peak and error of strategies and chunks, each in a process of its own
+    #[command(
+        after_help = "Example: leanburn bench --config pointcloud.toml --chunks 1,8,32 --plot bench.svg"
+    )]
+    Bench {
+        #[command(flatten)]
+        subject: SubjectArguments,
+        /// Which strategies to run
+        #[arg(long, value_delimiter = ',', default_value = "plain,chunked,fused", value_parser = choice::<Strategy>)]
+        strategies: Vec<Strategy>,
+        /// Which chunks to try; none is larger than the batch
+        #[arg(long, value_delimiter = ',', default_value = "1,4,16,64", value_parser = count, allow_hyphen_values = true)]
+        chunks: Vec<usize>,
+        /// Timed steps of each variant, after one to warm up; fewer once they pass 30 seconds
+        #[arg(long, default_value = "5", value_parser = count, allow_hyphen_values = true)]
+        runs: usize,
+        /// Draw time against memory
+        #[arg(long, value_name = "FILE")]
+        plot: Option<PathBuf>,
+    },
+    #[command(name = WORKER_COMMAND, hide = true)]
+    BenchWorker {
+        #[command(flatten)]
+        subject: SubjectArguments,
+        #[arg(long)]
+        runs: usize,
+        #[arg(long)]
+        result: PathBuf,
+    },
+    /// Run a model in eval mode on an array
+    #[command(after_help = "Example: leanburn infer runs/pointcloud --input patches.npy --out codewords.npy")]
+    Infer {
+        /// A run folder or a safetensors file
+        model: PathBuf,
+        /// The samples
+        #[arg(long, value_name = "X.npy")]
+        input: PathBuf,
+        /// Where to write the outputs
+        #[arg(long, value_name = "Y.npy")]
+        out: PathBuf,
+        /// encoder (the default) gives codewords, whole gives reconstructions
+        #[arg(long, value_parser = choice::<Part>)]
+        part: Option<Part>,
+        /// The model's settings, for weights that leanburn did not write
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// Write the point-pair features of a scan, as [patches, points, 4]
+    #[command(after_help = "Example: leanburn patches room.ply --out patches.npy --count 2048")]
+    Patches {
+        /// A PLY file, or a folder of them, which adds a first axis
+        scan: PathBuf,
+        /// Where to write the features
+        #[arg(long, value_name = "X.npy")]
+        out: PathBuf,
+        /// Patches from each scan [default: train.batch]
+        #[arg(long, value_parser = count, allow_hyphen_values = true)]
+        count: Option<usize>,
+        /// A TOML file or a preset's name, for its [data] settings and seed
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Overrides {
+    /// Change a setting, as in train.steps=50; repeatable
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    assignments: Vec<String>,
+    /// The same as --set device=DEVICE
+    #[arg(long)]
+    device: Option<String>,
+}
+
+impl Overrides {
+    pub(super) fn read(&self) -> Result<Settings> {
+        let (mut settings, device) =
+            (Settings::default(), self.device.as_ref().map(|device| format!("device={device}")));
+        self.assignments.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
+        Ok(settings)
+    }
+
+    /// The defaults, beaten by `file`, beaten by these.
+    pub(super) fn over(&self, file: Option<&Path>) -> Result<RunConfig> {
+        let mut settings = file.map(presets::settings).transpose()?.unwrap_or_default();
+        settings.overlay(self.read()?);
+        RunConfig::read(settings)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct ConfigArguments {
+    /// A TOML file, or a preset's name such as pointcloud.toml
+    #[arg(long, value_name = "FILE")]
+    pub(super) config: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl ConfigArguments {
+    pub(super) fn read(&self) -> Result<RunConfig> {
+        self.overrides.over(Some(&self.config))
+    }
+}
+
+#[derive(Args)]
+pub(super) struct SubjectArguments {
+    #[command(flatten)]
+    config: ConfigArguments,
+    /// One batch of random values, as in 2048,1024,4, in place of the config's data
+    #[arg(long, value_name = "SHAPE", value_parser = shape, allow_hyphen_values = true)]
+    input: Option<Shape>,
+    /// Inference in place of a training step
+    #[arg(long)]
+    inference: bool,
+}
+
+impl SubjectArguments {
+    pub(super) fn read(self) -> Result<Subject> {
+        Ok(Subject {
+            config: self.config.read()?,
+            input: self.input.map(|shape| shape.0),
+            inference: self.inference,
+        })
+    }
+}
+
+/// At least one axis, none of them empty.
+#[derive(Clone)]
+struct Shape(Vec<usize>);
+
+/// `2048,1024,4`, `2048x1024x4` or `[2048, 1024, 4]`.
+fn shape(text: &str) -> Result<Shape, String> {
+    text.trim_matches(['[', ']', '(', ')', ' '])
+        .split([',', 'x', 'X'])
+        .map(count)
+        .collect::<Result<_, _>>()
+        .map(Shape)
+}
+
+fn count(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST_SAMPLES).contains(count));
+    count
+        .ok_or_else(|| format!("expected a whole number from 1 to {}, found `{text}`", grouped(MOST_SAMPLES)))
+}
+
+fn choice<T: Choice>(text: &str) -> Result<T, String> {
+    T::named(text).ok_or_else(|| format!("expected one of {}", T::names()))
+}

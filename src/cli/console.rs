@@ -1,0 +1,107 @@
+//! Everything that goes to stderr: notes, warnings and progress.
+
+use std::io::{IsTerminal, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::size::Bytes;
+use crate::train::{StepRecord, Watcher};
+
+/// Between progress lines without a terminal.
+const QUIET_PERIOD: Duration = Duration::from_secs(10);
+
+fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
+    static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
+    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Routes the crate's log to stderr, and Ctrl-C to an orderly stop. A second Ctrl-C stops at once.
+pub(super) fn install() {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(LevelFilter::Info);
+    }
+    let stop = || {
+        if crate::interrupt::request() {
+            std::process::exit(130);
+        }
+    };
+    if let Err(error) = ctrlc::set_handler(stop) {
+        log::warn!("Ctrl-C will not save the run: {error}");
+    }
+}
+
+/// A line above the progress bar, if there is one. A closed stderr does not stop a run.
+pub(super) fn say(line: &str) {
+    let write = || drop(writeln!(std::io::stderr(), "{line}"));
+    match &*bar() {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+struct Logger;
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with("leanburn")
+    }
+
+    fn log(&self, record: &Record) {
+        if self.enabled(record.metadata()) {
+            say(&format!(
+                "{}{}",
+                if record.level() == Level::Warn { "warning: " } else { "" },
+                record.args()
+            ));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// A bar on a terminal, and occasional plain lines elsewhere.
+#[derive(Default)]
+pub(super) struct Progress {
+    steps: usize,
+    seconds: f64,
+    last_line: Option<Instant>,
+}
+
+impl Watcher for Progress {
+    fn start(&mut self, steps: usize) {
+        self.steps = steps;
+        let new = ProgressBar::new(steps as u64);
+        if std::io::stderr().is_terminal() && !new.is_hidden() {
+            let style = ProgressStyle::with_template("{spinner} {wide_bar} {pos}/{len} {msg}");
+            new.set_style(style.expect("a valid template"));
+            new.enable_steady_tick(Duration::from_millis(200));
+            *bar() = Some(new);
+        }
+    }
+
+    fn step(&mut self, record: &StepRecord) {
+        self.seconds += record.seconds;
+        let pace = self.seconds / record.step as f64;
+        let left = HumanDuration(Duration::from_secs_f64(pace * (self.steps - record.step) as f64));
+        let memory = record.rss_bytes.map_or(String::new(), |rss| format!("{}, ", Bytes(rss)));
+        let speed = record.samples as f64 / record.seconds;
+        let status = format!("loss {:.4}, {speed:.0} samples/s, {memory}{left:#} left", record.loss);
+        if let Some(bar) = &*bar() {
+            bar.set_position(record.step as u64);
+            return bar.set_message(status);
+        }
+        if record.step == self.steps || self.last_line.is_none_or(|last| last.elapsed() >= QUIET_PERIOD) {
+            self.last_line = Some(Instant::now());
+            say(&format!("step {}/{}: {status}", record.step, self.steps));
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        bar().take().iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

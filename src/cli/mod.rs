@@ -1,0 +1,119 @@
+//! The command line: arguments and display only.
+
+mod arguments;
+mod console;
+mod text;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::panic::AssertUnwindSafe;
+use std::process::ExitCode;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::ops::kernel::Isa;
+use crate::tasks::{bench, infer, init, patches, summary};
+use crate::train::{self, Destination, presets};
+
+/// Runs `leanburn` with these arguments, the program's name first.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let as_json = arguments.iter().any(|argument| argument == "--json");
+    let outcome = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => {
+            console::install();
+            let bug = |_| {
+                Err(Error::Failed(
+                    "an internal error stopped the command; please report the message above".into(),
+                ))
+            };
+            std::panic::catch_unwind(AssertUnwindSafe(|| execute(arguments.command))).unwrap_or_else(bug)
+        }
+        Err(usage) if as_json && usage.use_stderr() => {
+            Err(Error::Usage(usage.to_string().trim_start_matches("error: ").trim_end().into()))
+        }
+        Err(usage) => usage.exit(),
+    };
+    // A closed pipe is the reader's choice, and no failure of the command.
+    let print = |text: &dyn std::fmt::Display| drop(writeln!(std::io::stdout(), "{text}"));
+    match outcome {
+        Ok(reply) => {
+            print(if as_json { &reply.json } else { &reply.text });
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            console::say(&format!("error: {error}"));
+            match &error {
+                _ if !as_json => {}
+                Error::Budget { needed, .. } => {
+                    print(&json!({ "error": error.to_string(), "needed_bytes": needed }))
+                }
+                _ => print(&json!({ "error": error.to_string() })),
+            }
+            ExitCode::from(error.exit_status())
+        }
+    }
+}
+
+struct Reply {
+    json: serde_json::Value,
+    text: String,
+}
+
+impl Reply {
+    fn new<R: Serialize>(report: R, text: impl FnOnce(&R) -> String) -> Result<Self> {
+        let json = serde_json::to_value(&report)
+            .map_err(|error| Error::Failed(format!("cannot write the report: {error}")))?;
+        Ok(Self { json, text: text(&report) })
+    }
+}
+
+fn execute(command: Command) -> Result<Reply> {
+    Isa::requested().map_err(Error::Usage)?;
+    match command {
+        Command::Train { config, overwrite } => {
+            let name = config.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            let config = config.read()?;
+            let destination = match config.train.out.clone() {
+                Some(path) => Destination::Named { path, overwrite },
+                None => Destination::NextFree { name },
+            };
+            Reply::new(
+                train::train(&config, &destination, &mut console::Progress::default())?,
+                text::training,
+            )
+        }
+        Command::Init { name, overwrite } => {
+            let file = init::init(&name, overwrite)?;
+            Reply::new(json!({ "out": file }), |_| {
+                format!("wrote {file}; run it with: train --config {file}")
+            })
+        }
+        Command::Summary { subject, measure, plot } => {
+            Reply::new(summary::summary(&subject.read()?, measure, plot.as_deref())?, text::summary)
+        }
+        Command::Bench { subject, strategies, chunks, runs, plot } => Reply::new(
+            bench::bench(&subject.read()?, &bench::Sweep { strategies, chunks, runs }, plot.as_deref())?,
+            text::bench,
+        ),
+        Command::BenchWorker { subject, runs, result } => {
+            Reply::new(bench::work(&subject.read()?, runs, &result)?, |_| String::new())
+        }
+        Command::Infer { model, input, out, part, config, overrides } => {
+            let file = config.as_deref().map(presets::settings).transpose()?;
+            let config = infer::model_config(&model, file, overrides.read()?)?;
+            Reply::new(infer::infer(&config, part, &input, &out)?, text::array)
+        }
+        Command::Patches { scan, out, count, config, overrides } => {
+            let config = overrides.over(config.as_deref())?;
+            Reply::new(
+                patches::patches(&config, &scan, count.unwrap_or(config.train.batch), &out)?,
+                text::array,
+            )
+        }
+    }
+}

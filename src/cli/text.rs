@@ -1,0 +1,161 @@
+//! Reports as people read them.
+
+use crate::memory::ledger::Kind;
+use crate::plot::short;
+use crate::settings::Choice;
+use crate::size::{Bytes, counted, grouped};
+use crate::table::table;
+use crate::tasks::ArrayReport;
+use crate::tasks::bench::{Bench, Row};
+use crate::tasks::summary::{Layer, Summary, Variant};
+use crate::train::Report;
+
+fn peak(bytes: Option<usize>) -> String {
+    bytes.map_or("unknown".into(), |bytes| Bytes(bytes).to_string())
+}
+
+fn size(bytes: usize) -> String {
+    if bytes == 0 { "-".into() } else { Bytes(bytes).to_string() }
+}
+
+pub(super) fn training(report: &Report) -> String {
+    let (steps, first, last) = (counted(report.steps, "step"), short(report.first_loss), short(report.loss));
+    let figure = |(name, value): (&String, &serde_json::Value)| {
+        format!("; {name} {}", short(value.as_f64().unwrap_or(f64::NAN)))
+    };
+    format!(
+        "{steps} of {} s; loss {first} to {last}{}\npeak RSS {} (predicted {}); the run is in {}",
+        short(report.seconds_per_step),
+        report.figures.iter().map(figure).collect::<String>(),
+        peak(report.peak_rss_bytes),
+        Bytes(report.predicted_peak_bytes),
+        report.out.display()
+    )
+}
+
+pub(super) fn array(report: &ArrayReport) -> String {
+    let (seconds, peak) = (short(report.seconds), peak(report.peak_rss_bytes));
+    format!("wrote {:?} to {} in {seconds} s; peak RSS {peak}", report.shape, report.out.display())
+}
+
+pub(super) fn summary(summary: &Summary) -> String {
+    let what = if summary.inference { "inference" } else { "a training step" };
+    let heading = format!(
+        "{}, {} parameters: {what} on {:?}",
+        summary.model,
+        grouped(summary.parameters),
+        summary.input
+    );
+    let mut verdict =
+        format!("Predicted peak RSS: {} ({})", Bytes(summary.chosen.peak_bytes), summary.chosen.plan);
+    match (summary.fits, summary.budget_bytes) {
+        (true, Some(budget)) => verdict += &format!(", within the budget of {}", Bytes(budget)),
+        (true, None) => {}
+        (false, _) => verdict += ", which does not fit",
+    }
+    if let Some(measured) = summary.measured_peak_bytes {
+        let excess = 100.0 * (summary.chosen.peak_bytes as f64 / measured as f64 - 1.0);
+        verdict += &format!("\nMeasured peak RSS:  {} (the prediction is {excess:+.1}%)", Bytes(measured));
+    }
+    [heading, layers(summary), peaks(summary), verdict].join("\n\n")
+}
+
+fn layers(summary: &Summary) -> String {
+    let strategy = summary.chosen.plan.strategy.name();
+    let (saved, scratch) = (format!("saved\n{strategy}"), format!("scratch\n{strategy}"));
+    let header = [
+        "layer",
+        "shape",
+        "parameters",
+        "weights",
+        "gradients",
+        "optimizer",
+        "buffers",
+        "output\nwhole batch",
+        &saved,
+        &scratch,
+        "saved\nplain",
+        "scratch\nplain",
+    ];
+    let sizes = |layer: &Layer| {
+        let stored = [layer.weight_bytes, layer.gradient_bytes, layer.optimizer_bytes, layer.buffer_bytes];
+        [
+            &stored[..],
+            &[
+                layer.output_bytes,
+                layer.saved_bytes,
+                layer.scratch_bytes,
+                layer.plain_saved_bytes,
+                layer.plain_scratch_bytes,
+            ],
+        ]
+        .concat()
+    };
+    let row = |name: &str, shape: String, parameters: usize, sizes: Vec<usize>| {
+        let parameters = if parameters == 0 { "-".into() } else { grouped(parameters) };
+        [name.into(), shape, parameters].into_iter().chain(sizes.into_iter().map(size)).collect::<Vec<_>>()
+    };
+    let mut rows: Vec<_> = summary
+        .layers
+        .iter()
+        .map(|layer| row(&layer.name, format!("{:?}", layer.shape), layer.parameters, sizes(layer)))
+        .collect();
+    // Scratch is freed between layers, so its largest counts and not its sum.
+    let total = |(index, name): (usize, &&str)| {
+        let column = summary.layers.iter().map(|layer| sizes(layer)[index]);
+        if name.starts_with("scratch") { column.max().unwrap_or(0) } else { column.sum() }
+    };
+    let parameters = summary.layers.iter().map(|layer| layer.parameters).sum();
+    rows.push(row("all", String::new(), parameters, header[3..].iter().enumerate().map(total).collect()));
+    table(&header, 2, rows)
+}
+
+fn peaks(summary: &Summary) -> String {
+    let row = |name: &str, cell: &dyn Fn(&Variant) -> String| {
+        vec![name.into(), cell(&summary.chosen), cell(&summary.plain)]
+    };
+    let of_kind = |kind: &Kind| {
+        let name = match kind {
+            Kind::Floor => "the process's floor",
+            Kind::Weights if !summary.inference => "weights and last good copy",
+            _ => kind.name(),
+        };
+        row(name, &|variant| size(variant.at_peak[kind.name()].as_u64().unwrap_or(0) as usize))
+    };
+    let mut rows: Vec<_> = Kind::ALL.iter().map(of_kind).collect();
+    rows.push(row("peak", &|variant| size(variant.peak_bytes)));
+    rows.push(row("falls in", &|variant| {
+        format!("  {} {}", variant.peak_phase, variant.peak_layer).trim_end().into()
+    }));
+    table(&["at the peak", summary.chosen.plan.strategy.name(), "plain"], 1, rows)
+}
+
+pub(super) fn bench(bench: &Bench) -> String {
+    let row = |row: &Row| {
+        let figures = match &row.measured {
+            Some(measured) => [
+                short(measured.seconds),
+                format!("{} to {}", short(measured.seconds_min), short(measured.seconds_max)),
+                peak(measured.peak_rss_bytes),
+                match (measured.error, measured.difference_from_first) {
+                    (Some(error), _) => format!("{error:.1e}"),
+                    (None, difference) => {
+                        format!("({:.1e} from the first row)", difference.unwrap_or(f64::NAN))
+                    }
+                },
+            ],
+            None => ["skipped", "", "", ""].map(String::from),
+        };
+        let [seconds, spread, measured, error] = figures;
+        let (batch, chunk, predicted) =
+            (row.batch.to_string(), row.chunk.to_string(), size(row.predicted_peak_bytes));
+        vec![row.strategy.name().into(), batch, chunk, seconds, spread, measured, predicted, error]
+    };
+    let (what, error) =
+        if bench.inference { ("inference", "output error") } else { ("a training step", "gradient error") };
+    let header = ["strategy", "batch", "chunk", "median s", "spread", "peak RSS", "predicted", error];
+    let threads = counted(bench.threads, "thread");
+    let heading =
+        format!("{}: {what} on {:?}, {threads}, {}", bench.model, bench.input, bench.instruction_set);
+    format!("{heading}\n\n{}", table(&header, 1, bench.rows.iter().map(row)))
+}

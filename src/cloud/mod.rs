@@ -1,0 +1,121 @@
+//! From a scan to point-pair features: thinning, normals, keypoints and patches.
+//!
+//! Geometry stays in f64 until a feature is written, and no result depends on how rounding breaks a
+//! tie, so a scan gives the same patches wherever on Earth it lies.
+
+mod normals;
+mod patch;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod thin;
+mod tree;
+
+use nalgebra::Vector3;
+pub(crate) use patch::{FEATURES, PatchMaker};
+use rayon::prelude::*;
+pub(crate) use survey::Survey;
+use tree::{Node, Tree};
+
+use crate::error::{Error, Result};
+use crate::formats::BUFFER_BYTES;
+use crate::formats::scan::ScanFile;
+
+type Vector = Vector3<f64>;
+
+/// A point with fewer neighbours within the radius is no patch's centre.
+pub(crate) const FEWEST_NEIGHBOURS: usize = 4;
+
+/// How scans become patches. Lengths are in the scan's units.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub(crate) struct Geometry {
+    pub(crate) points: usize,
+    pub(crate) radius: f64,
+    /// 0 only merges equal points.
+    pub(crate) voxel: f64,
+    pub(crate) sensor: Option<[f64; 3]>,
+}
+
+impl Geometry {
+    /// The radius, with room for a lattice point that lies exactly on it.
+    fn reach(&self) -> f64 {
+        self.radius * (1.0 + 1e-6)
+    }
+}
+
+/// A thinned scan with normals, ready to cut patches from.
+pub(crate) struct Cloud {
+    tree: Tree,
+    /// In the tree's order.
+    normals: Vec<[f32; 3]>,
+    /// Places in the tree of the points that can be a patch's centre, in the file's order.
+    centres: Vec<u32>,
+}
+
+impl Cloud {
+    pub(crate) fn prepare(file: &ScanFile, survey: &Survey, geometry: &Geometry) -> Result<Self> {
+        let (nodes, given_normals) = thin::thin(file, survey, geometry.voxel)?;
+        let (tree, sensor) = (Tree::new(nodes), survey.sensor(geometry).0);
+        let look_around = |node: &Node| {
+            let nearest = tree.nearest(node.position);
+            let given = given_normals.get(node.id as usize).and_then(|normal| normals::given(*normal));
+            let normal =
+                given.unwrap_or_else(|| normals::estimate(node.position, nearest.positions(), sensor));
+            // The nearest point is the node itself.
+            let gaps =
+                nearest.positions().take(FEWEST_NEIGHBOURS + 1).map(|other| (other - node.position).norm());
+            let gap = if gaps.len() > FEWEST_NEIGHBOURS { gaps.fold(0.0, f64::max) } else { f64::INFINITY };
+            (<[f32; 3]>::from(normal.cast::<f32>()), gap as f32)
+        };
+        let (normals, mut gaps): (Vec<_>, Vec<_>) = tree.nodes().par_iter().map(look_around).unzip();
+
+        let mut centres = Vec::with_capacity(gaps.len());
+        centres.extend(
+            (0..gaps.len() as u32).filter(|&place| f64::from(gaps[place as usize]) <= geometry.reach()),
+        );
+        centres.sort_unstable_by_key(|&place| tree.nodes()[place as usize].id);
+        if centres.is_empty() {
+            return Err(Error::file(&file.path, no_patches(geometry, survey, &mut gaps)));
+        }
+        Ok(Self { tree, normals, centres })
+    }
+
+    /// What a prepared cloud holds.
+    pub(crate) fn bytes(survey: &Survey) -> usize {
+        survey.thinned_bound * (size_of::<Node>() + size_of::<[f32; 3]>() + size_of::<u32>())
+    }
+
+    /// The peak of [`prepare`](Self::prepare).
+    pub(crate) fn preparation_bytes(survey: &Survey) -> usize {
+        let given_normals = if survey.has_normals { size_of::<[f32; 3]>() } else { 0 };
+        let thinning = thin::index_bytes(survey.thinned_bound) + survey.thinned_bound * size_of::<Node>();
+        let searching = Self::bytes(survey) + survey.thinned_bound * size_of::<f32>();
+        thinning.max(searching) + survey.thinned_bound * given_normals + BUFFER_BYTES
+    }
+
+    pub(crate) fn points(&self) -> usize {
+        self.normals.len()
+    }
+
+    /// Points with too few neighbours to be a patch's centre.
+    pub(crate) fn strays(&self) -> usize {
+        self.points() - self.centres.len()
+    }
+}
+
+/// `gaps` holds each point's distance to its [`FEWEST_NEIGHBOURS`]th neighbour.
+fn no_patches(geometry: &Geometry, survey: &Survey, gaps: &mut [f32]) -> String {
+    let (Geometry { radius, voxel, .. }, thinned) = (geometry, gaps.len());
+    let typical = *gaps.select_nth_unstable_by(thinned / 2, f32::total_cmp).1;
+    let cause = format!("no point has {FEWEST_NEIGHBOURS} neighbours within data.radius = {radius}");
+    if typical.is_finite() {
+        format!(
+            "{cause}; at data.voxel = {voxel} that typically takes {typical:.3}, so set a radius several times that"
+        )
+    } else {
+        let points = survey.facts.points;
+        format!(
+            "{cause}: data.voxel = {voxel} leaves {thinned} of its {points} points; use a smaller voxel or a larger scan"
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! Thinning to the centroid of each voxel, while the file streams past.
+
+use std::collections::HashMap;
+
+use super::tree::Node;
+use super::{Survey, Vector};
+use crate::error::Result;
+use crate::formats::scan::ScanFile;
+use crate::random::mix;
+
+/// Where in its voxel the first point lies: no simple fraction, so that no lattice falls on the walls.
+const ANCHOR_OFFSET: f64 = 0.381_966_011_250_105;
+
+/// Voxels anchored at the scan's first point, so that they move with the scan.
+pub(super) struct Grid {
+    voxel: f64,
+    anchor: Option<Vector>,
+}
+
+impl Grid {
+    pub(super) fn new(voxel: f64) -> Self {
+        Self { voxel, anchor: None }
+    }
+
+    /// A 64-bit name for the voxel; without voxels, for the position itself.
+    pub(super) fn cell(&mut self, position: Vector) -> u64 {
+        let offset = position - *self.anchor.get_or_insert(position);
+        let place = if self.voxel > 0.0 {
+            offset.map(|axis| (axis / self.voxel + ANCHOR_OFFSET).floor())
+        } else {
+            offset
+        };
+        // Adding zero turns -0 into 0.
+        place.iter().fold(0, |hash, axis| mix(hash ^ (axis + 0.0).to_bits()))
+    }
+}
+
+/// What the map from voxel to point allocates: a power of two of buckets, at most 7 in 8 of them full.
+pub(super) fn index_bytes(points: usize) -> usize {
+    (points * 8 / 7).next_power_of_two() * (size_of::<(u64, u32)>() + 1)
+}
+
+/// The centroids in order of first appearance. If the file has normals, also each voxel's first one.
+pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<(Vec<Node>, Vec<[f32; 3]>)> {
+    let (mut grid, mut index) = (Grid::new(voxel), HashMap::with_capacity(survey.thinned_bound));
+    let mut nodes = Vec::<Node>::with_capacity(survey.thinned_bound);
+    let mut normals = Vec::with_capacity(if survey.has_normals { survey.thinned_bound } else { 0 });
+    file.read(|point| {
+        let position = Vector::from(point.position);
+        let id = *index.entry(grid.cell(position)).or_insert_with(|| {
+            let id = nodes.len() as u32;
+            nodes.push(Node { position, id, tag: 0 });
+            normals.extend(survey.has_normals.then(|| point.normal.map(|axis| axis as f32)));
+            id
+        });
+        let node = &mut nodes[id as usize];
+        node.tag = node.tag.saturating_add(1);
+        node.position += (position - node.position) / f64::from(node.tag);
+    })?;
+    Ok((nodes, normals))
+}

@@ -1,0 +1,175 @@
+//! Fresh patches for every step, cut from one scan a step.
+
+use std::ops::Range;
+
+use super::{Footprint, PREVIEW_STEP, Source};
+use crate::cloud::{Cloud, FEATURES, FEWEST_NEIGHBOURS, Geometry, PatchMaker, Survey};
+use crate::error::Result;
+use crate::formats::scan::ScanFile;
+use crate::memory::plan::Plan;
+use crate::ops::kernel::{for_each, workers};
+use crate::random::{Key, Purpose};
+use crate::size::{counted, grouped};
+
+/// The path of one file, generously.
+const PATH_BYTES: usize = 256;
+
+struct Scan {
+    file: ScanFile,
+    survey: Survey,
+    cloud: Option<Cloud>,
+}
+
+pub(crate) struct Scans {
+    scans: Vec<Scan>,
+    geometry: Geometry,
+    sample_shape: [usize; 2],
+    seed: u64,
+    batch: usize,
+    /// The first scans stay prepared. Of the others, only the latest does.
+    cached: usize,
+    latest: usize,
+    current: usize,
+    step: usize,
+}
+
+impl Scans {
+    pub(super) fn survey(files: Vec<ScanFile>, geometry: Geometry, seed: u64, batch: usize) -> Result<Self> {
+        let mut scans = Vec::with_capacity(files.len());
+        for file in files {
+            scans.push(Scan { survey: Survey::of(&file, geometry.voxel)?, file, cloud: None });
+        }
+        let sample_shape = [geometry.points, FEATURES];
+        Ok(Self { scans, geometry, sample_shape, seed, batch, cached: 0, latest: 0, current: 0, step: 0 })
+    }
+
+    /// Makes the current batch that of `step` from scan `index`.
+    pub(crate) fn select(&mut self, index: usize, step: usize) -> Result<&Cloud> {
+        (self.current, self.step) = (index, step);
+        if self.scans[index].cloud.is_none() {
+            if self.latest >= self.cached {
+                self.scans[self.latest].cloud = None;
+            }
+            let scan = &mut self.scans[index];
+            scan.cloud = Some(Cloud::prepare(&scan.file, &scan.survey, &self.geometry)?);
+            self.latest = index;
+        }
+        Ok(self.cloud())
+    }
+
+    fn cloud(&self) -> &Cloud {
+        self.scans[self.current].cloud.as_ref().expect("a batch begins before it is filled")
+    }
+
+    fn warn_of_doubts(&self, Scan { file, survey, .. }: &Scan) {
+        let (name, Geometry { voxel, radius, .. }) = (file.path.display(), self.geometry);
+        let (finest, what) =
+            if voxel > 0.0 { (voxel, "data.voxel") } else { (radius / 10.0, "a tenth of data.radius") };
+        if survey.precision() > finest {
+            log::warn!(
+                "{name}: its precision is {}, coarser than {what} ({finest}), so normals and features will be noisy; \
+                 export it in doubles with more digits, or nearer to the origin",
+                survey.precision()
+            );
+        }
+        if survey.facts.skipped > 0 {
+            log::warn!(
+                "{name}: skipped {} without finite coordinates",
+                counted(survey.facts.skipped, "point")
+            );
+        }
+        if survey.facts.has_surplus {
+            log::warn!("{name}: the file goes on after all that its header lists, and the rest is ignored");
+        }
+    }
+}
+
+impl Source for Scans {
+    fn sample_shape(&self) -> &[usize] {
+        &self.sample_shape
+    }
+
+    fn batch(&self) -> usize {
+        self.batch
+    }
+
+    fn steps_per_epoch(&self) -> usize {
+        self.scans.len()
+    }
+
+    fn cacheable_files(&self) -> usize {
+        self.scans.len()
+    }
+
+    fn footprint(&self, plan: &Plan) -> Footprint {
+        let (cached, streamed) = self.scans.split_at(plan.cached_files);
+        let (mut held, mut opening) = (self.scans.len() * (size_of::<Scan>() + PATH_BYTES), 0);
+        for scan in cached {
+            opening = opening.max(held + Cloud::preparation_bytes(&scan.survey));
+            held += Cloud::bytes(&scan.survey);
+        }
+        let with_largest = |bytes: fn(&Survey) -> usize| {
+            held + streamed.iter().map(|scan| bytes(&scan.survey)).max().unwrap_or(0)
+        };
+        let (resident, preparing) = (with_largest(Cloud::bytes), with_largest(Cloud::preparation_bytes));
+        Footprint {
+            opening: opening.max(preparing),
+            resident,
+            // A lone streamed scan is never displaced.
+            beginning: if streamed.len() > 1 { preparing } else { resident },
+            filling: workers(plan.threads, plan.chunk) * PatchMaker::bytes(&self.geometry),
+        }
+    }
+
+    fn open(&mut self, plan: &Plan) -> Result<()> {
+        self.cached = plan.cached_files;
+        let (mut thinned, mut strays, mut sensors) = (0, 0, Vec::new());
+        for index in 0..self.scans.len() {
+            self.warn_of_doubts(&self.scans[index]);
+            let cloud = self.select(index, PREVIEW_STEP)?;
+            (thinned, strays) = (thinned + cloud.points(), strays + cloud.strays());
+            let sensor = self.scans[index].survey.sensor(&self.geometry).1;
+            if !sensors.contains(&sensor) {
+                sensors.push(sensor);
+            }
+        }
+        let name = match &self.scans[..] {
+            [scan] => scan.file.path.display().to_string(),
+            scans => counted(scans.len(), "scan"),
+        };
+        let points: usize = self.scans.iter().map(|scan| scan.survey.facts.points).sum();
+        let (points, thinned, sensors) = (counted(points, "point"), grouped(thinned), sensors.join(" or "));
+        log::info!(
+            "data: {name}, {points}, {thinned} after thinning; estimated normals turn towards {sensors}"
+        );
+        if strays > 0 {
+            let (strays, radius) = (counted(strays, "point"), self.geometry.radius);
+            log::info!(
+                "data: skipped as patch centres: {strays} with under {FEWEST_NEIGHBOURS} neighbours within {radius}"
+            );
+        }
+        if self.scans.len() - self.cached > 1 {
+            log::info!(
+                "data: {} do not fit in memory and are read again when due",
+                counted(self.scans.len() - self.cached, "scan")
+            );
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, step: usize) -> Result<usize> {
+        let (count, steps_before) = (self.scans.len(), step.saturating_sub(1));
+        let order = Key::new(self.seed, Purpose::EpochOrder).with(steps_before / count);
+        self.select(order.shuffled(steps_before % count, count), step)?;
+        Ok(self.batch)
+    }
+
+    fn fill(&self, samples: Range<usize>, values: &mut [f32]) -> Result<()> {
+        let [centres, neighbours] = [Purpose::Keypoints, Purpose::Neighbours]
+            .map(|purpose| Key::new(self.seed, purpose).with(self.step));
+        let patches = samples.zip(values.chunks_exact_mut(self.geometry.points * FEATURES));
+        let maker = || PatchMaker::new(self.cloud(), &self.geometry);
+        for_each(patches, maker, |maker, (index, patch)| maker.fill(centres, neighbours, index, patch));
+        Ok(())
+    }
+}

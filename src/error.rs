@@ -1,0 +1,56 @@
+//! Why a command was refused or failed, and the exit status that goes with it.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::size::Bytes;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{0}")]
+    Usage(String),
+    /// `origin` is the line of the file, or the flag, that set the key.
+    #[error("{key}: {problem}\n  {origin}")]
+    Setting { key: String, problem: String, origin: String },
+    #[error("{}: {problem}", path.display())]
+    File { path: PathBuf, problem: String },
+    #[error("this needs {} ({needed} bytes), but {limit} is {}. {advice}", Bytes(*needed), Bytes(*allowed))]
+    Budget { needed: usize, allowed: usize, limit: &'static str, advice: String },
+    #[error("cannot write {}: {source}", path.display())]
+    Write { path: PathBuf, source: io::Error },
+    #[error("{0}")]
+    Failed(String),
+    #[error("interrupted{0}")]
+    Interrupted(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
+        Self::File { path: path.into(), problem: problem.to_string() }
+    }
+
+    /// For `map_err` on a read.
+    pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::NotFound => Self::file(path, "no such file or folder; check the path"),
+            io::ErrorKind::UnexpectedEof => Self::file(path, "the file is cut off; copy or export it again"),
+            _ => Self::file(path, format_args!("cannot read it: {error}")),
+        }
+    }
+
+    /// For `map_err` on a write.
+    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Write { path: path.into(), source }
+    }
+
+    pub(crate) fn exit_status(&self) -> u8 {
+        match self {
+            Self::Usage(_) | Self::Setting { .. } | Self::File { .. } | Self::Budget { .. } => 2,
+            Self::Write { .. } | Self::Failed(_) => 1,
+            Self::Interrupted(_) => 130,
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! File readers and writers. They stream, and know no model.
+
+pub(crate) mod atomic;
+pub(crate) mod element;
+pub(crate) mod npy;
+mod ply;
+pub(crate) mod scan;
+pub(crate) mod weights;
+
+use std::fs::File;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::size::KIB;
+
+/// What a streaming reader or writer holds.
+pub(crate) const BUFFER_BYTES: usize = 64 * KIB;
+
+/// A regular file that is not empty, and its length. Readers seek or read twice, which a pipe cannot do.
+fn open(path: &Path) -> Result<(File, u64)> {
+    let metadata = path.metadata().map_err(Error::reading(path))?;
+    if !metadata.is_file() {
+        return Err(Error::file(path, "expected a regular file, found a folder, pipe or device"));
+    }
+    if metadata.len() == 0 {
+        return Err(Error::file(path, "the file is empty; copy or export it again"));
+    }
+    Ok((File::open(path).map_err(Error::reading(path))?, metadata.len()))
+}
+
+fn cut_off(path: &Path, promised: impl std::fmt::Display, held: u64) -> Error {
+    let problem =
+        format!("the file is cut off: its header promises {promised} bytes of data, and it holds {held}");
+    Error::file(path, format_args!("{problem}; copy or export it again"))
+}
+
+/// Whether `path` ends in `extension`, in any case.
+pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}

@@ -1,0 +1,260 @@
+//! NumPy's `.npy`: any number type, either byte order, C or Fortran order.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+
+use super::BUFFER_BYTES;
+use super::atomic::AtomicFile;
+use super::element::Element;
+use crate::error::{Error, Result};
+
+/// NumPy writes about a hundred bytes, and by default reads no more than this.
+const LARGEST_HEADER: usize = 10_000;
+
+/// NumPy's letter for each type; its size follows the letter.
+const TYPES: [(TypeChar, Element); 12] = [
+    (TypeChar::Bool, Element::Bool),
+    (TypeChar::Int, Element::I8),
+    (TypeChar::Int, Element::I16),
+    (TypeChar::Int, Element::I32),
+    (TypeChar::Int, Element::I64),
+    (TypeChar::Uint, Element::U8),
+    (TypeChar::Uint, Element::U16),
+    (TypeChar::Uint, Element::U32),
+    (TypeChar::Uint, Element::U64),
+    (TypeChar::Float, Element::F16),
+    (TypeChar::Float, Element::F32),
+    (TypeChar::Float, Element::F64),
+];
+
+/// The header of a file that is as long as the header says.
+#[derive(Clone, Debug)]
+pub(crate) struct NpyFile {
+    pub(crate) path: PathBuf,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) element: Element,
+    pub(crate) big_endian: bool,
+    pub(crate) fortran_order: bool,
+    data_start: u64,
+}
+
+impl NpyFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let (file, length) = super::open(path)?;
+        let mut start = Vec::new();
+        file.take(12 + LARGEST_HEADER as u64).read_to_end(&mut start).map_err(Error::reading(path))?;
+        let header = parse_header(&start).map_err(|problem| Error::file(path, problem))?;
+        let data_start = header_end(&start).unwrap_or_default() as u64;
+
+        let unsupported = || {
+            let problem = format!("it holds the type {}, not plain numbers", header.dtype().descr());
+            Error::file(path, format_args!("{problem}; convert it with .astype(\"float32\")"))
+        };
+        let DType::Plain(stored) = header.dtype() else { return Err(unsupported()) };
+        let is_stored = |(letter, element): &&(TypeChar, Element)| {
+            *letter == stored.type_char() && element.size() as u64 == stored.size_field()
+        };
+        let element = TYPES.iter().find(is_stored).ok_or_else(unsupported)?.1;
+        let promised = header.shape().iter().product::<u64>() * element.size() as u64;
+        if promised > length - data_start {
+            return Err(super::cut_off(path, promised, length - data_start));
+        }
+        Ok(Self {
+            path: path.into(),
+            shape: header.shape().iter().map(|&axis| axis as usize).collect(),
+            element,
+            big_endian: stored.endianness() == Endianness::Big,
+            fortran_order: header.order() == Order::Fortran,
+            data_start,
+        })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The index along each axis of the element stored at `position`.
+    pub(crate) fn index_of(&self, position: usize) -> Vec<usize> {
+        let strides = self.strides();
+        strides.iter().zip(&self.shape).map(|(stride, axis)| position / stride % axis).collect()
+    }
+
+    /// In elements.
+    pub(crate) fn strides(&self) -> Vec<usize> {
+        let faster =
+            |axis: usize| if self.fortran_order { &self.shape[..axis] } else { &self.shape[axis + 1..] };
+        (0..self.shape.len()).map(|axis| faster(axis).iter().product()).collect()
+    }
+
+    pub(crate) fn reader(&self) -> Result<NpyReader<'_>> {
+        let file = File::open(&self.path).map_err(Error::reading(&self.path))?;
+        Ok(NpyReader { header: self, file, buffer: Vec::new() })
+    }
+}
+
+/// Where the data starts, if `start` is long enough to say.
+fn header_end(start: &[u8]) -> Option<usize> {
+    match *start.get(6..)? {
+        [1, _, low, high, ..] => Some(10 + usize::from(u16::from_le_bytes([low, high]))),
+        [_, _, a, b, c, d, ..] => Some(12 + u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => None,
+    }
+}
+
+/// Guards npyz, which allocates what a header claims and multiplies its shape unchecked.
+fn parse_header(start: &[u8]) -> Result<NpyHeader, String> {
+    if start.starts_with(b"PK") {
+        return Err("this is an .npz archive; save the one array with numpy.save".into());
+    }
+    if !start.starts_with(&b"\x93NUMPY"[..start.len().min(6)]) {
+        return Err("this is not an .npy file; write it with numpy.save".into());
+    }
+    let text = header_end(start).and_then(|end| start.get(..end));
+    let text = text.ok_or("the .npy header is cut off or damaged; copy or export the file again")?;
+    let numbers = text[10..].split(|byte| !byte.is_ascii_digit());
+    let value =
+        |digits: &[u8]| digits.iter().fold(0.0, |value, digit| value * 10.0 + f64::from(digit - b'0'));
+    if numbers.map(|digits| value(digits).max(1.0)).product::<f64>() > 1e18 {
+        return Err("the .npy header promises more than an exabyte; the file is damaged".into());
+    }
+    if text.iter().filter(|byte| b"([{".contains(byte)).count() > 8 {
+        return Err("it holds records, not plain numbers; convert it with .astype(\"float32\")".into());
+    }
+    NpyHeader::from_reader(text).map_err(|error| format!("the .npy header is damaged: {error}"))
+}
+
+/// Reads elements by their position in the file.
+pub(crate) struct NpyReader<'a> {
+    header: &'a NpyFile,
+    file: File,
+    buffer: Vec<u8>,
+}
+
+impl NpyReader<'_> {
+    /// Fills `bytes` with elements as they are stored.
+    pub(crate) fn read_bytes(&mut self, position: usize, bytes: &mut [u8]) -> Result<()> {
+        crate::interrupt::check()?;
+        let offset = self.header.data_start + (position * self.header.element.size()) as u64;
+        let read = self.file.seek(SeekFrom::Start(offset)).and_then(|_| self.file.read_exact(bytes));
+        read.map_err(Error::reading(&self.header.path))
+    }
+
+    pub(crate) fn read_floats(&mut self, mut position: usize, values: &mut [f32]) -> Result<()> {
+        let NpyFile { element, big_endian, .. } = *self.header;
+        let mut buffer = std::mem::take(&mut self.buffer);
+        for values in values.chunks_mut(BUFFER_BYTES / element.size()) {
+            buffer.resize(values.len() * element.size(), 0);
+            self.read_bytes(position, &mut buffer)?;
+            element.decode_into(&buffer, big_endian, values);
+            position += values.len();
+        }
+        self.buffer = buffer;
+        Ok(())
+    }
+}
+
+/// Starts an array in this machine's byte order. The caller appends the elements and commits.
+pub(crate) fn create(
+    path: &Path,
+    element: Element,
+    shape: &[usize],
+    fortran_order: bool,
+) -> Result<AtomicFile> {
+    let letter = TYPES.iter().find(|(_, known)| *known == element).expect("a NumPy type").0.to_str();
+    let order = if element.size() == 1 { "|" } else { Endianness::of_machine().to_str() };
+    let axes: String = shape.iter().map(|axis| format!("{axis}, ")).collect();
+    let fortran_order = if fortran_order { "True" } else { "False" };
+    let size = element.size();
+    let text = format!(
+        "{{'descr': '{order}{letter}{size}', 'fortran_order': {fortran_order}, 'shape': ({axes}), }}"
+    );
+    // The data starts on a multiple of 64 bytes.
+    let width = (text.len() + 11).next_multiple_of(64) - 11;
+    let mut file = AtomicFile::create(path)?;
+    file.append(b"\x93NUMPY\x01\x00")?;
+    file.append(&(width as u16 + 1).to_le_bytes())?;
+    file.append(format!("{text:width$}\n").as_bytes())?;
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn raw(header: &str, data: &[u8]) -> Vec<u8> {
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
+    }
+
+    fn read(bytes: &[u8]) -> Result<(NpyFile, Vec<f32>)> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let header = NpyFile::open(file.path())?;
+        let mut values = vec![0.0; header.len()];
+        header.reader()?.read_floats(0, &mut values)?;
+        Ok((header, values))
+    }
+
+    fn header(descr: &str, shape: &str) -> String {
+        format!("{{'descr': {descr}, 'fortran_order': True, 'shape': {shape}}}\n")
+    }
+
+    #[test]
+    fn reads_other_types_and_byte_orders() {
+        for (descr, data) in [
+            ("'>f8'", [1f64.to_be_bytes(), 0f64.to_be_bytes()].concat()),
+            ("'<f2'", vec![0x00, 0x3c, 0, 0]),
+            ("'>i2'", vec![0, 1, 0, 0]),
+            ("'|b1'", vec![1, 0]),
+        ] {
+            assert_eq!(read(&raw(&header(descr, "(2,)"), &data)).unwrap().1, [1.0, 0.0], "{descr}");
+        }
+        let (fortran, _) = read(&raw(&header("'|u1'", "(2, 3)"), &[0; 6])).unwrap();
+        assert_eq!(fortran.index_of(3), [1, 1]);
+    }
+
+    #[test]
+    fn reads_what_it_writes() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, values) = (folder.path().join("a.npy"), crate::testing::uniform(0, 60_000));
+        create(&path, Element::F32, &[3, 20_000], false)
+            .unwrap()
+            .finish_with(bytemuck::cast_slice(&values))
+            .unwrap();
+        let (header, found) = read(&std::fs::read(path).unwrap()).unwrap();
+        assert_eq!((header.shape, header.data_start, found), (vec![3, 20_000], 128, values));
+    }
+
+    #[test]
+    fn names_what_is_wrong() {
+        for (bytes, problem) in [
+            (vec![], "empty"),
+            (b"PK\x03\x04".to_vec(), ".npz"),
+            (b"1 2 3".to_vec(), "not an .npy"),
+            (b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(), "cut off"),
+            (raw(&header("'<f4'", "(2,)"), &[0; 7]), "promises 8 bytes of data, and it holds 7"),
+            (raw(&header("'<f4'", "(4294967296, 4294967296)"), &[]), "exabyte"),
+            (raw(&header("'<c8'", "(1,)"), &[0; 8]), "<c8"),
+            (raw(&header("[('x', '<f4')]", "(1,)"), &[0; 4]), "not plain numbers"),
+        ] {
+            let message = read(&bytes).unwrap_err().to_string();
+            assert!(message.contains(problem), "{message}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_file_is_refused_or_read_within_its_length(place in 0..90usize, byte: u8) {
+            let mut bytes = raw(&header("'<f4'", "(2, 3)"), &[0; 24]);
+            let place = place % bytes.len();
+            bytes[place] = byte;
+            if let Ok((header, values)) = read(&bytes) {
+                prop_assert!(values.len() * header.element.size() <= bytes.len());
+            }
+        }
+    }
+}

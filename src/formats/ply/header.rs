@@ -1,0 +1,121 @@
+//! A PLY file's header.
+
+use std::io::{BufRead, Read};
+
+use crate::formats::element::Element;
+use crate::size::MIB;
+
+const LARGEST_HEADER: u64 = MIB as u64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Encoding {
+    Ascii,
+    Binary { big_endian: bool },
+}
+
+pub(super) struct Property {
+    /// In lower case.
+    pub(super) name: String,
+    pub(super) element: Element,
+    /// For a list, the type of its length.
+    pub(super) length: Option<Element>,
+}
+
+/// What PLY calls an element: `rows` records of the same properties.
+pub(super) struct Table {
+    /// In lower case.
+    pub(super) name: String,
+    pub(super) rows: u64,
+    pub(super) properties: Vec<Property>,
+}
+
+impl Table {
+    /// Where the scalar properties of these names stand.
+    pub(super) fn find(&self, names: [&str; 3]) -> Option<[usize; 3]> {
+        let place = |name| {
+            self.properties.iter().position(|property| property.name == name && property.length.is_none())
+        };
+        Some([place(names[0])?, place(names[1])?, place(names[2])?])
+    }
+
+    /// Of a binary record whose lists are all empty.
+    pub(super) fn least_row_bytes(&self) -> usize {
+        self.properties.iter().map(|property| property.length.unwrap_or(property.element).size()).sum()
+    }
+}
+
+pub(super) struct Header {
+    pub(super) encoding: Encoding,
+    pub(super) tables: Vec<Table>,
+    pub(super) bytes: u64,
+    pub(super) lines: usize,
+}
+
+/// Leaves `input` at the first byte of data.
+pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
+    let mut input = input.take(LARGEST_HEADER);
+    let (mut encoding, mut tables, mut line) = (None, Vec::<Table>::new(), Vec::new());
+    for number in 1.. {
+        line.clear();
+        input.read_until(b'\n', &mut line).map_err(|error| format!("cannot read it: {error}"))?;
+        let text = String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').to_ascii_lowercase();
+        let words: Vec<_> = text.split_whitespace().collect();
+        if number == 1 && words != ["ply"] {
+            return Err("this is not a PLY file: its first line is not `ply`; export the scan as PLY".into());
+        }
+        if !line.ends_with(b"\n") && words != ["end_header"] {
+            break;
+        }
+        let damaged =
+            |expected: &str| format!("line {number} of the header is `{}`; expected {expected}", text.trim());
+        let element =
+            |name: &str| element(name).ok_or_else(|| damaged("a type such as float, double, int or uchar"));
+        match words[..] {
+            ["format", "ascii", ..] => encoding = Some(Encoding::Ascii),
+            ["format", "binary_little_endian", ..] => encoding = Some(Encoding::Binary { big_endian: false }),
+            ["format", "binary_big_endian", ..] => encoding = Some(Encoding::Binary { big_endian: true }),
+            ["format", ..] => return Err(damaged("ascii, binary_little_endian or binary_big_endian")),
+            ["element", name, rows] => {
+                let rows = rows.parse().map_err(|_| damaged("a count"))?;
+                tables.push(Table { name: name.into(), rows, properties: Vec::new() });
+            }
+            ["property", ref rest @ ..] => {
+                let (length, kind, name) = match rest {
+                    ["list", length, kind, name] => (Some(element(length)?), kind, name),
+                    [kind, name, ..] => (None, kind, name),
+                    _ => return Err(damaged("a type and a name")),
+                };
+                let table = tables.last_mut().ok_or_else(|| damaged("an `element` line first"))?;
+                table.properties.push(Property { name: (*name).into(), element: element(kind)?, length });
+            }
+            ["element", ..] => return Err(damaged("a name and a count")),
+            ["end_header"] => {
+                let encoding = encoding.ok_or("the header has no `format` line")?;
+                return Ok(Header { encoding, tables, bytes: LARGEST_HEADER - input.limit(), lines: number });
+            }
+            [] | ["ply" | "comment" | "obj_info", ..] => {}
+            // Some exporters sign their name before the first element, without `comment`.
+            _ if tables.is_empty() => {}
+            _ => return Err(damaged("`element`, `property`, `comment` or `end_header`")),
+        }
+    }
+    Err("the header is cut off: there is no `end_header` in the first MiB; copy or export the file again"
+        .into())
+}
+
+fn element(name: &str) -> Option<Element> {
+    Some(match name {
+        "char" | "int8" => Element::I8,
+        "uchar" | "uint8" => Element::U8,
+        "short" | "int16" => Element::I16,
+        "ushort" | "uint16" => Element::U16,
+        "int" | "int32" => Element::I32,
+        "uint" | "uint32" => Element::U32,
+        "int64" => Element::I64,
+        "uint64" => Element::U64,
+        "float16" => Element::F16,
+        "float" | "float32" => Element::F32,
+        "double" | "float64" => Element::F64,
+        _ => return None,
+    })
+}

@@ -1,0 +1,132 @@
+//! The records of a PLY file, as text or binary.
+
+use std::io::{self, BufRead, ErrorKind, Read};
+
+use super::header::{Encoding, Table};
+use crate::formats::element::Element;
+use crate::size::MIB;
+
+const LONGEST_LINE: u64 = MIB as u64;
+
+pub(super) struct Records<'a> {
+    input: &'a mut dyn BufRead,
+    encoding: Encoding,
+    buffer: Vec<u8>,
+    line: usize,
+    /// The last record: a value for each property; for a list, its length.
+    pub(super) values: Vec<f64>,
+    /// For each of those values in a text file, the power of ten of its last digit.
+    pub(super) last_digits: Vec<i32>,
+}
+
+impl<'a> Records<'a> {
+    pub(super) fn new(input: &'a mut dyn BufRead, encoding: Encoding, header_lines: usize) -> Self {
+        Self {
+            input,
+            encoding,
+            buffer: Vec::new(),
+            line: header_lines,
+            values: Vec::new(),
+            last_digits: Vec::new(),
+        }
+    }
+
+    /// Fails with `UnexpectedEof` at the end of the file, and `InvalidData` on a malformed record.
+    pub(super) fn next(&mut self, table: &Table) -> io::Result<()> {
+        self.values.clear();
+        self.last_digits.clear();
+        match self.encoding {
+            Encoding::Ascii => self.next_text(table),
+            Encoding::Binary { big_endian } => self.next_binary(table, big_endian),
+        }
+    }
+
+    /// Whether more than blank space follows.
+    pub(super) fn has_more(&mut self) -> io::Result<bool> {
+        // 0x1a ends a DOS text file.
+        Ok(self.input.fill_buf()?.iter().any(|byte| !byte.is_ascii_whitespace() && *byte != 0x1a))
+    }
+
+    fn next_binary(&mut self, table: &Table, big_endian: bool) -> io::Result<()> {
+        // Everything up to and including a list's length has a fixed size, and is read at once.
+        for run in table.properties.split_inclusive(|property| property.length.is_some()) {
+            let elements = run.iter().map(|property| property.length.unwrap_or(property.element));
+            self.buffer.resize(elements.clone().map(Element::size).sum(), 0);
+            self.input.read_exact(&mut self.buffer)?;
+            let mut bytes = &self.buffer[..];
+            for element in elements {
+                self.values.push(element.decode(bytes, big_endian));
+                bytes = &bytes[element.size()..];
+            }
+            if let Some(list) = run.last().filter(|property| property.length.is_some()) {
+                let bytes =
+                    list_length(self.values[self.values.len() - 1])? as u64 * list.element.size() as u64;
+                if io::copy(&mut self.input.take(bytes), &mut io::sink())? < bytes {
+                    return Err(ErrorKind::UnexpectedEof.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn next_text(&mut self, table: &Table) -> io::Result<()> {
+        self.buffer.clear();
+        while self.buffer.trim_ascii().is_empty() {
+            self.buffer.clear();
+            self.line += 1;
+            if self.input.take(LONGEST_LINE).read_until(b'\n', &mut self.buffer)? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        let (line, text) = (self.line, String::from_utf8_lossy(&self.buffer));
+        if self.buffer.len() as u64 == LONGEST_LINE {
+            return Err(invalid(format!("line {line} is longer than a MiB")));
+        }
+        let mut words = text.split_ascii_whitespace();
+        for property in &table.properties {
+            let missing = || match text.ends_with('\n') {
+                true => invalid(format!("line {line} ends before its value for `{}`", property.name)),
+                false => ErrorKind::UnexpectedEof.into(),
+            };
+            let word = words.next().ok_or_else(missing)?;
+            let value = number(word).ok_or_else(|| {
+                invalid(format!(
+                    "line {line} has `{word:.40}` for `{}`; expected a number such as -1.5",
+                    property.name
+                ))
+            })?;
+            if property.length.is_some() && value != 0.0 {
+                words.nth(list_length(value)? - 1).ok_or_else(missing)?;
+            }
+            self.values.push(if property.element == Element::F32 { f64::from(value as f32) } else { value });
+            self.last_digits.push(last_digit(word));
+        }
+        match words.next() {
+            Some(word) if table.name == "vertex" => Err(invalid(format!(
+                "line {line} goes on with `{word:.40}` after all the values that the header lists"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn invalid(problem: String) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, problem)
+}
+
+fn list_length(value: f64) -> io::Result<usize> {
+    let is_count = value.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(&value);
+    if is_count { Ok(value as usize) } else { Err(invalid(format!("a list has the length {value}"))) }
+}
+
+/// Microsoft's C library prints NaN as `-nan(ind)`, `1.#QNAN` or `-1.#IND`.
+fn number(word: &str) -> Option<f64> {
+    word.parse().ok().or_else(|| (word.contains("nan(") || word.contains("1.#")).then_some(f64::NAN))
+}
+
+/// -2 for `1.25`, and 1 for `4.48551e+06`.
+fn last_digit(word: &str) -> i32 {
+    let (digits, exponent) = word.split_once(['e', 'E']).unwrap_or((word, "0"));
+    let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
+    exponent.parse::<i32>().unwrap_or(0).saturating_sub(decimals as i32)
+}

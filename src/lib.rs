@@ -1,0 +1,29 @@
+//! A model zoo and trainer on [Burn](https://burn.dev) for models that do not fit in memory.
+//!
+//! Most of it is used through the `leanburn` and `train` commands. As a library it offers:
+//!
+//! - [`ops`]: fused operations on Burn tensors, with gradients;
+//! - [`memory`]: the size of any Burn module, and the measured memory of running it;
+//! - [`models`]: trained models of the zoo as Burn modules.
+
+#[doc(hidden)]
+pub mod cli;
+pub mod memory;
+pub mod models;
+pub mod ops;
+
+mod chunk;
+mod cloud;
+mod data;
+mod error;
+mod formats;
+mod interrupt;
+mod plot;
+mod random;
+mod settings;
+mod size;
+mod table;
+mod tasks;
+#[cfg(test)]
+mod testing;
+mod train;

@@ -1,0 +1,73 @@
+//! What the fused ops allocate. Scratch sizes come from the kernels' own functions.
+
+use super::tape::{Op, Tape, Value};
+use crate::ops::chamfer;
+use crate::ops::point_mlp::{LayerShape, Reduce, Topology, backward_scratch_bytes, forward_scratch_bytes};
+use crate::size::FLOAT;
+
+impl Tape {
+    /// `inputs` are the points, then any per-patch biases that need a gradient.
+    pub(crate) fn point_mlp(
+        &mut self,
+        layer: &str,
+        inputs: Vec<Value>,
+        layers: Vec<LayerShape>,
+        reduce: Reduce,
+    ) -> Value {
+        let (patches, points) = (inputs[0].shape[0], inputs[0].shape[1]);
+        let topology = Topology { features: inputs[0].width(), layers, reduce };
+        let (shape, biases) =
+            (topology.output_shape(patches, points), patches * topology.bias_count() * FLOAT);
+        let winners =
+            if reduce == Reduce::Max { shape.iter().product::<usize>() * size_of::<i32>() } else { 0 };
+        let op = Op {
+            shape,
+            parameters: topology.weight_count(),
+            saves_inputs: true,
+            saves: topology.weight_count() * FLOAT + biases + winners,
+            forward_scratch: forward_scratch_bytes(&topology, patches, self.threads),
+            backward_scratch: backward_scratch_bytes(&topology, patches, self.threads) + biases,
+            ..Op::default()
+        };
+        self.apply(layer, inputs, op)
+    }
+
+    /// The product of `shared` with some of the `rows` of a weight. Each slice's gradient is padded to
+    /// the whole weight before the two are added.
+    pub(crate) fn shared_input(&mut self, layer: &str, shared: Value, rows: usize, outputs: usize) -> Value {
+        let (shape, parameters) = (shared.widened(outputs), rows * outputs);
+        let layers = vec![LayerShape { width: outputs, reads: 1, relu: false }];
+        let topology = Topology { features: shared.width(), layers, reduce: Reduce::None };
+        let op = Op {
+            shape,
+            parameters,
+            saves_inputs: true,
+            saves: topology.weight_count() * FLOAT,
+            forward_scratch: forward_scratch_bytes(&topology, 1, 1),
+            backward_scratch: backward_scratch_bytes(&topology, 1, 1).max(2 * parameters * FLOAT),
+            ..Op::default()
+        };
+        self.apply(layer, vec![shared], op)
+    }
+
+    /// The kernel, or its reference in plain tensors.
+    pub(crate) fn chamfer(&mut self, layer: &str, a: Value, b: Value, is_fused: bool) -> Value {
+        let (sets, n, m, both) = (a.shape[0], a.shape[1], b.shape[1], a.bytes() + b.bytes());
+        let op = match is_fused {
+            true => Op {
+                saves_inputs: true,
+                saves: sets * (n + m) * size_of::<i32>(),
+                forward_scratch: chamfer::scratch_bytes(sets, n.max(m), self.threads),
+                backward_scratch: b.bytes(),
+                ..Op::default()
+            },
+            false => Op {
+                saves: both + sets * m * size_of::<i64>(),
+                forward_scratch: sets * n * m * FLOAT + 2 * both,
+                backward_scratch: 3 * both,
+                ..Op::default()
+            },
+        };
+        self.apply(layer, vec![a, b], Op { shape: vec![sets], ..op })
+    }
+}

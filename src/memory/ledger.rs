@@ -1,0 +1,168 @@
+//! Allocations on paper. A run is rehearsed with these in place of real buffers, and Rust's ownership
+//! frees them where it would free the real ones.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::process::page_size;
+
+/// What a block of memory is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Floor,
+    Weights,
+    Optimizer,
+    Gradients,
+    Data,
+    Activations,
+    Scratch,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Floor,
+        Self::Weights,
+        Self::Optimizer,
+        Self::Gradients,
+        Self::Data,
+        Self::Activations,
+        Self::Scratch,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["floor", "weights", "optimizer", "gradients", "data", "activations", "scratch"][self as usize]
+    }
+}
+
+/// The most that is live during one layer's turn in one phase.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Moment {
+    pub(crate) phase: String,
+    pub(crate) layer: String,
+    /// By [`Kind`].
+    pub(crate) bytes: [usize; Kind::ALL.len()],
+}
+
+impl Moment {
+    pub(crate) fn total(&self) -> usize {
+        self.bytes.iter().sum()
+    }
+}
+
+/// One layer, in the pass that asks most of it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct LayerUse {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) parameters: usize,
+    pub(crate) buffer_bytes: usize,
+    pub(crate) saved_bytes: usize,
+    pub(crate) scratch_bytes: usize,
+}
+
+/// The outcome of a rehearsal.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Forecast {
+    pub(crate) timeline: Vec<Moment>,
+    pub(crate) layers: Vec<LayerUse>,
+}
+
+impl Forecast {
+    /// The first of the highest moments.
+    pub(crate) fn peak(&self) -> &Moment {
+        self.timeline.iter().rev().max_by_key(|moment| moment.total()).expect("a ledger starts with a moment")
+    }
+
+    pub(crate) fn peak_bytes(&self) -> usize {
+        self.peak().total()
+    }
+}
+
+struct Book {
+    now: Moment,
+    forecast: Forecast,
+}
+
+#[derive(Clone)]
+pub(crate) struct Ledger(Rc<RefCell<Book>>);
+
+/// Live until its last clone is dropped.
+#[derive(Clone)]
+#[must_use = "the block is freed when this is dropped"]
+pub(crate) struct Block(Rc<Held>);
+
+struct Held {
+    ledger: Ledger,
+    kind: Kind,
+    bytes: usize,
+    is_saved: Cell<bool>,
+}
+
+impl Ledger {
+    pub(crate) fn new(phase: &str) -> Self {
+        let now = Moment { phase: phase.into(), ..Moment::default() };
+        let forecast = Forecast { timeline: vec![now.clone()], layers: Vec::new() };
+        Self(Rc::new(RefCell::new(Book { now, forecast })))
+    }
+
+    pub(crate) fn phase(&self, phase: impl Into<String>) {
+        let now = &mut self.0.borrow_mut().now;
+        (now.phase, now.layer) = (phase.into(), String::new());
+    }
+
+    pub(crate) fn layer(&self, layer: &str) {
+        self.0.borrow_mut().now.layer = layer.into();
+    }
+
+    pub(crate) fn hold(&self, kind: Kind, bytes: usize) -> Block {
+        let bytes = bytes.next_multiple_of(page_size());
+        let Book { now, forecast } = &mut *self.0.borrow_mut();
+        now.bytes[kind as usize] += bytes;
+        match forecast.timeline.last_mut().filter(|last| last.phase == now.phase && last.layer == now.layer) {
+            Some(last) if last.total() < now.total() => last.bytes = now.bytes,
+            Some(_) => {}
+            None => forecast.timeline.push(now.clone()),
+        }
+        Block(Rc::new(Held { ledger: self.clone(), kind, bytes, is_saved: Cell::new(false) }))
+    }
+
+    /// Allocates and frees again.
+    pub(crate) fn touch(&self, kind: Kind, bytes: usize) {
+        drop(self.hold(kind, bytes));
+    }
+
+    pub(super) fn record(&self, usage: LayerUse) {
+        let layers = &mut self.0.borrow_mut().forecast.layers;
+        match layers.iter_mut().find(|layer| layer.name == usage.name) {
+            Some(layer) => {
+                layer.saved_bytes = layer.saved_bytes.max(usage.saved_bytes);
+                layer.scratch_bytes = layer.scratch_bytes.max(usage.scratch_bytes);
+            }
+            None => layers.push(usage),
+        }
+    }
+
+    pub(crate) fn forecast(&self) -> Forecast {
+        self.0.borrow().forecast.clone()
+    }
+}
+
+impl Block {
+    pub(super) fn is_unique(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
+    /// Whether saving this block for the backward pass costs anything: it is an activation, and no
+    /// earlier layer has saved it.
+    pub(super) fn is_newly_saved(&self) -> bool {
+        self.0.kind == Kind::Activations && !self.0.is_saved.replace(true)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.ledger.0.borrow_mut().now.bytes[self.kind as usize] -= self.bytes;
+    }
+}

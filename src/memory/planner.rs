@@ -1,0 +1,231 @@
+//! The fastest plan whose predicted peak fits.
+
+use std::iter::successors;
+
+use super::plan::{MemoryConfig, Plan, Strategy};
+use crate::error::{Error, Result};
+use crate::size::MIB;
+
+/// Work that can be planned.
+pub(crate) trait Job {
+    fn samples(&self) -> usize;
+    /// The chunk to use with memory to spare. It depends on neither the machine nor the threads, so
+    /// that a run gives the same bits everywhere.
+    fn preferred_chunk(&self, strategy: Strategy) -> usize;
+    /// What each chunk costs besides its samples, as a multiple of one thread's time for one sample.
+    fn chunk_overhead(&self) -> f64;
+    /// Whether a step goes over its batch more than once.
+    fn replays(&self) -> bool;
+    fn cacheable_files(&self) -> usize;
+    fn peak_bytes(&self, plan: &Plan) -> usize;
+}
+
+/// What the user has fixed, and what the machine offers.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub(crate) memory: MemoryConfig,
+    pub(crate) threads: Option<usize>,
+    pub(crate) cores: usize,
+    pub(crate) available: Option<usize>,
+}
+
+impl Request {
+    pub(crate) fn on_this_machine(memory: MemoryConfig, threads: Option<usize>) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { memory, threads, cores, available: super::process::available() }
+    }
+
+    /// With nothing fixed but the budget.
+    pub(crate) fn unpinned(self) -> Self {
+        Self {
+            memory: MemoryConfig { budget: self.memory.budget, ..MemoryConfig::default() },
+            threads: None,
+            ..self
+        }
+    }
+
+    /// With no budget, on a machine without limit.
+    pub(crate) fn unlimited(self) -> Self {
+        Self { memory: MemoryConfig { budget: None, ..self.memory }, available: None, ..self }
+    }
+
+    pub(crate) fn plan(&self, job: &impl Job) -> Result<Plan> {
+        let (budget, available) =
+            (self.memory.budget.unwrap_or(usize::MAX), self.available.unwrap_or(usize::MAX));
+        let limit = budget.min(available);
+        let candidates = self.candidates(job);
+        let Some(mut plan) = candidates.into_iter().find(|plan| job.peak_bytes(plan) <= limit) else {
+            let limit_name = if budget <= available {
+                "memory.budget"
+            } else {
+                "the free memory of this machine or its cgroup"
+            };
+            let needed = job.peak_bytes(&self.smallest(job)).next_multiple_of(MIB);
+            return Err(Error::Budget {
+                needed,
+                allowed: limit,
+                limit: limit_name,
+                advice: self.advice(job, needed, limit),
+            });
+        };
+        // What is merely kept for speed leaves half of the machine to others.
+        let fits = |plan: Plan| job.peak_bytes(&plan) <= budget.min(available / 2);
+        plan.cached_files = most(job.cacheable_files(), |cached_files| fits(Plan { cached_files, ..plan }));
+        if job.replays() && plan.strategy != Strategy::Plain {
+            plan.kept_chunks =
+                most(job.samples().div_ceil(plan.chunk), |kept_chunks| fits(Plan { kept_chunks, ..plan }));
+        }
+        Ok(plan)
+    }
+
+    /// The plan with the lowest peak, whether or not it fits.
+    pub(crate) fn smallest(&self, job: &impl Job) -> Plan {
+        let fewest = Self { cores: 1, ..*self };
+        fewest
+            .candidates(job)
+            .into_iter()
+            .min_by_key(|plan| job.peak_bytes(plan))
+            .expect("there is always a candidate")
+    }
+
+    /// Fastest first.
+    fn candidates(&self, job: &impl Job) -> Vec<Plan> {
+        let (samples, most_threads) = (job.samples(), self.threads.unwrap_or(self.cores));
+        let fewer =
+            |threads: &usize| (*threads > 1 && self.threads.is_none()).then(|| threads - threads.div_ceil(8));
+        let mut plans = Vec::new();
+        for strategy in [Strategy::Fused, Strategy::Chunked, Strategy::Plain] {
+            if self.memory.strategy.is_some_and(|chosen| chosen != strategy) {
+                continue;
+            }
+            let fixed = if strategy == Strategy::Plain { Some(samples) } else { self.memory.chunk };
+            let largest = fixed.unwrap_or(job.preferred_chunk(strategy)).min(samples);
+            let preferred = Plan::lean(strategy, largest, most_threads);
+            let mut others = Vec::new();
+            for threads in successors(Some(most_threads), fewer) {
+                let even_shares =
+                    successors(Some(threads), |chunk| Some(chunk * 2)).take_while(|&chunk| chunk < largest);
+                let smaller = even_shares.chain([1]).filter(|_| fixed.is_none());
+                others.extend(smaller.chain([largest]).map(|chunk| Plan::lean(strategy, chunk, threads)));
+            }
+            let time = |plan: &Plan| {
+                samples.div_ceil(plan.chunk) as f64
+                    * (job.chunk_overhead() + plan.chunk.div_ceil(plan.threads) as f64)
+            };
+            others.sort_by(|a, b| time(a).total_cmp(&time(b)));
+            plans.push(preferred);
+            plans.extend(others);
+        }
+        plans
+    }
+
+    fn advice(&self, job: &impl Job, needed: usize, limit: usize) -> String {
+        let raise = match self.available {
+            Some(available) if available < needed => {
+                "Free some memory, or make the model or its samples smaller".into()
+            }
+            _ => format!("The smallest budget that works is \"{} MiB\"", needed / MIB),
+        };
+        let unpinned = self.unpinned().smallest(job);
+        let pinned = [
+            ("memory.strategy", self.memory.strategy.is_some()),
+            ("memory.chunk", self.memory.chunk.is_some()),
+            ("threads", self.threads.is_some()),
+        ];
+        let pinned: Vec<_> = pinned.into_iter().filter_map(|(key, is_set)| is_set.then_some(key)).collect();
+        match job.peak_bytes(&unpinned) <= limit {
+            true => format!("{raise}; or leave {} to the planner, and it fits.", pinned.join(" and ")),
+            false => format!("{raise}."),
+        }
+    }
+}
+
+/// The largest count up to `limit` that `fits`, or 0. More never takes less.
+fn most(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
+    if fits(limit) {
+        return limit;
+    }
+    let (mut low, mut high) = (0, limit);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        if fits(middle) { low = middle } else { high = middle }
+    }
+    low
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::{ProptestConfig, prop_assert, prop_assert_eq, proptest};
+
+    use super::*;
+
+    struct Toy;
+
+    impl Job for Toy {
+        fn samples(&self) -> usize {
+            1000
+        }
+        fn preferred_chunk(&self, _: Strategy) -> usize {
+            64
+        }
+        fn chunk_overhead(&self) -> f64 {
+            1.0
+        }
+        fn replays(&self) -> bool {
+            true
+        }
+        fn cacheable_files(&self) -> usize {
+            5
+        }
+        fn peak_bytes(&self, plan: &Plan) -> usize {
+            let each = if plan.strategy == Strategy::Fused { 1 } else { 30 };
+            (20 + 4 * plan.threads + each * plan.chunk + plan.kept_chunks + 3 * plan.cached_files) * MIB
+        }
+    }
+
+    fn request(budget: Option<usize>, cores: usize) -> Request {
+        let memory = MemoryConfig { budget: budget.map(|budget| budget * MIB), ..MemoryConfig::default() };
+        Request { memory, threads: None, cores, available: Some(2000 * MIB) }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(64))]
+
+        #[test]
+        fn a_plan_fits_and_a_refusal_names_the_smallest_budget(budget in 1..400usize, cores in 1..70usize) {
+            match request(Some(budget), cores).plan(&Toy) {
+                Ok(plan) => prop_assert!(Toy.peak_bytes(&plan) <= budget * MIB && budget >= 25),
+                Err(Error::Budget { needed, .. }) => prop_assert_eq!((needed, budget < 25), (25 * MIB, true)),
+                Err(other) => panic!("{other}"),
+            }
+        }
+    }
+
+    #[test]
+    fn with_memory_to_spare_the_chunk_does_not_depend_on_the_cores() {
+        for threads in [1, 3, 100] {
+            let expected =
+                Plan { strategy: Strategy::Fused, chunk: 64, threads, kept_chunks: 16, cached_files: 5 };
+            assert_eq!(request(None, threads).plan(&Toy).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_tight_budget_gives_up_chunk_size_before_threads() {
+        let plan = request(Some(54), 4).plan(&Toy).unwrap();
+        assert_eq!(plan, Plan { kept_chunks: 2, ..Plan::lean(Strategy::Fused, 16, 4) });
+    }
+
+    #[test]
+    fn what_the_machine_cannot_hold_is_refused_without_a_budget() {
+        let mut request = request(None, 2);
+        request.memory.strategy = Some(Strategy::Plain);
+        let message = request.plan(&Toy).unwrap_err().to_string();
+        assert!(
+            ["29.3 GiB", "cgroup is 2 GiB", "leave memory.strategy"]
+                .iter()
+                .all(|part| message.contains(part)),
+            "{message}"
+        );
+    }
+}

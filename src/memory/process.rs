@@ -1,0 +1,121 @@
+//! What the operating system says of this process and of the machine. Only Linux is asked; elsewhere
+//! the readings are `None`.
+
+use std::fs::read_to_string;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use crate::size::{KIB, MIB};
+
+/// Small allocations, the main thread's stack, and the threads that watch signals and draw progress.
+const SMALL_CHANGE: usize = 3 * MIB / 2;
+/// A worker's stack and its arena of small allocations.
+const PER_THREAD: usize = 128 * KIB;
+
+pub(super) fn page_size() -> usize {
+    #[cfg(target_os = "linux")]
+    // SAFETY: `sysconf` only reads.
+    return unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    #[cfg(not(target_os = "linux"))]
+    return 16 * KIB;
+}
+
+/// The number after `name` in a file of `name value` lines.
+fn field(file: impl AsRef<Path>, name: &str) -> Option<usize> {
+    let text = read_to_string(file).ok()?;
+    let mut words =
+        text.lines().map(str::split_whitespace).find(|words| words.clone().next() == Some(name))?;
+    words.nth(1)?.parse().ok()
+}
+
+pub(crate) fn rss() -> Option<usize> {
+    field("/proc/self/status", "VmRSS:").map(|size| size * KIB)
+}
+
+/// Of this program alone: `getrusage` would also count what ran before `exec`.
+pub(crate) fn peak_rss() -> Option<usize> {
+    field("/proc/self/status", "VmHWM:").map(|size| size * KIB)
+}
+
+/// What the process takes before any tensor. Its code is counted whole, since how much of it the
+/// kernel maps in around each fault is not ours to decide.
+pub(crate) fn floor(threads: usize) -> usize {
+    static IMAGE: LazyLock<usize> =
+        LazyLock::new(|| read_to_string("/proc/self/maps").map_or(32 * MIB, |maps| image_bytes(&maps)));
+    *IMAGE + SMALL_CHANGE + threads * PER_THREAD
+}
+
+/// The readable mappings of files.
+fn image_bytes(maps: &str) -> usize {
+    let size = |line: &str| {
+        let [range, permissions, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (start, end) = range.split_once('-').filter(|_| permissions.starts_with('r') && inode != "0")?;
+        Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+    };
+    maps.lines().filter_map(size).sum()
+}
+
+/// The RSS that this process could reach, within the machine and every cgroup above it.
+pub(crate) fn available() -> Option<usize> {
+    let machine = field("/proc/meminfo", "MemAvailable:")? * KIB;
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    Some(cgroup_room(Path::new("/sys/fs/cgroup"), &groups).map_or(machine, |room| room.min(machine)))
+}
+
+/// The least room under any limit. Cached files count as room, since the kernel drops them first.
+fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
+    let room = |line: &str| {
+        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { return None };
+        let (root, limit, usage, prefix) = match controllers {
+            "" => (root.to_path_buf(), "memory.max", "memory.current", ""),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (root.join("memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            }
+            _ => return None,
+        };
+        let room_in = |group: &Path| {
+            let folder = root.join(group);
+            let number = |file| read_to_string(folder.join(file)).ok()?.trim().parse::<usize>().ok();
+            let cached = ["inactive_file", "active_file"]
+                .map(|name| field(folder.join("memory.stat"), &format!("{prefix}{name}")));
+            let used = number(usage).unwrap_or(0).saturating_sub(cached.into_iter().flatten().sum());
+            Some(number(limit)?.saturating_sub(used))
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room_in).min()
+    };
+    groups.lines().filter_map(room).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_above_the_process_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("job/memory.max", "1000\n"),
+            ("job/memory.current", "700\n"),
+            ("job/memory.stat", "anon 200\ninactive_file 400\nactive_file 100\n"),
+            ("job/step/memory.max", "max\n"),
+            ("memory/memory.limit_in_bytes", "500\n"),
+            ("memory/memory.usage_in_bytes", "100\n"),
+        ] {
+            let path = root.path().join(file);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        assert_eq!(cgroup_room(root.path(), "0::/job/step\n"), Some(800));
+        // In a container, version 1 names a group that is mounted as the root.
+        assert_eq!(cgroup_room(root.path(), "3:cpu:/\n4:memory:/docker/abc\n0::/\n"), Some(400));
+        assert_eq!(cgroup_room(root.path(), "0::/\n"), None);
+    }
+
+    #[test]
+    fn the_image_is_the_readable_file_mappings() {
+        let maps = "1000-4000 r-xp 0 fe:00 7 /bin/a\n4000-9000 ---p 0 fe:00 7 /bin/a\n9000-f000 rw-p 0 00:00 0 [heap]\n";
+        assert_eq!(image_bytes(maps), 0x3000);
+    }
+}

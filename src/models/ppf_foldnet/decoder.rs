@@ -1,0 +1,93 @@
+//! `[patches, 512]` to `[patches, grid², 4]`, by folding a sheet over the unit square twice.
+
+use burn::module::Module;
+use burn::nn::Linear;
+use burn::tensor::activation::relu;
+use burn::tensor::{Device, Tensor, TensorData};
+
+use super::{CODE, Config, Start, point_layer, with_shared_input};
+use crate::cloud::FEATURES;
+use crate::memory::plan::Strategy;
+use crate::ops::point_mlp::point_mlp;
+
+/// The widths of a fold's layers.
+pub(super) const WIDTHS: [usize; 5] = [256, 128, 64, 32, FEATURES];
+/// The flat sheet's coordinates.
+pub(super) const FLAT: usize = 2;
+
+#[derive(Module, Debug)]
+pub(super) struct Decoder {
+    mlp1: Vec<Linear>,
+    mlp2: Vec<Linear>,
+    grid: usize,
+    final_relu: bool,
+}
+
+impl Decoder {
+    pub(super) fn new(config: &Config, start: &Start) -> Self {
+        let fold = |name: &str, sheet: usize| {
+            let layer = |(inputs, width): (usize, usize)| {
+                let is_last = width == FEATURES;
+                let mut layer =
+                    start.linear(&format!("{name}.{width}"), inputs, width, if is_last { 0.1 } else { 1.0 });
+                if is_last && config.final_relu {
+                    // An output that starts below zero would never learn.
+                    layer.bias =
+                        Some(burn::module::Param::from_tensor(Tensor::full([width], 0.5, start.device)));
+                }
+                layer
+            };
+            [CODE + sheet].into_iter().chain(WIDTHS).zip(WIDTHS).map(layer).collect()
+        };
+        Self {
+            mlp1: fold("mlp1", FLAT),
+            mlp2: fold("mlp2", FEATURES),
+            grid: config.grid,
+            final_relu: config.final_relu,
+        }
+    }
+
+    pub(super) fn forward(&self, codewords: Tensor<2>, strategy: Strategy) -> Tensor<3> {
+        let fold = if strategy == Strategy::Fused { Self::fused_fold } else { Self::stock_fold };
+        let sheet = self.sheet(&codewords.device().without_autodiff()).expand([
+            codewords.dims()[0],
+            self.grid * self.grid,
+            FLAT,
+        ]);
+        let sheet = fold(self, &self.mlp1, codewords.clone(), sheet);
+        fold(self, &self.mlp2, codewords, sheet)
+    }
+
+    /// `[1, grid², 2]`.
+    fn sheet(&self, device: &Device) -> Tensor<3> {
+        let place = |index: usize| index as f32 / (self.grid - 1).max(1) as f32;
+        let points =
+            (0..self.grid * self.grid).flat_map(|index| [place(index / self.grid), place(index % self.grid)]);
+        Tensor::from_data(TensorData::new(points.collect(), [1, self.grid * self.grid, FLAT]), device)
+    }
+
+    fn has_relu(&self, layer: usize) -> bool {
+        self.final_relu || layer + 1 < WIDTHS.len()
+    }
+
+    fn stock_fold(&self, layers: &[Linear], codewords: Tensor<2>, sheet: Tensor<3>) -> Tensor<3> {
+        let [patches, points, _] = sheet.dims();
+        let codewords = codewords.unsqueeze_dim::<3>(1).expand([patches, points, CODE]);
+        let mut rows = Tensor::cat(vec![codewords, sheet], 2).flatten::<2>(0, 1);
+        for (index, layer) in layers.iter().enumerate() {
+            rows = layer.forward(rows);
+            if self.has_relu(index) {
+                rows = relu(rows);
+            }
+        }
+        rows.reshape([patches, points, FEATURES])
+    }
+
+    fn fused_fold(&self, layers: &[Linear], codewords: Tensor<2>, sheet: Tensor<3>) -> Tensor<3> {
+        let mut chain = vec![with_shared_input(&layers[0], codewords, 0..CODE, 1)];
+        chain.extend(
+            layers.iter().enumerate().skip(1).map(|(index, layer)| point_layer(layer, self.has_relu(index))),
+        );
+        point_mlp(sheet, &chain)
+    }
+}

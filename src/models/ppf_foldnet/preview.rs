@@ -1,0 +1,104 @@
+//! Patches beside their reconstructions, and how much the codewords matter.
+
+use burn::tensor::Tensor;
+use plotters::prelude::*;
+
+use super::{Config, PpfFoldNet, rehearsal};
+use crate::chunk::rehearsal::PaperPass;
+use crate::cloud::FEATURES;
+use crate::data::Batch;
+use crate::error::Result;
+use crate::memory::ledger::{Kind, Ledger};
+use crate::memory::plan::{Plan, Strategy};
+use crate::memory::tape::Value;
+use crate::models::state::values;
+use crate::models::{Part, Preview, Work};
+use crate::ops::chamfer;
+use crate::plot::{self, FONT, PALETTE};
+use crate::size::FLOAT;
+
+const SCORED_PATCHES: usize = 32;
+const DRAWN_PATCHES: usize = 4;
+const DRAWN_POINTS: usize = 256;
+const ANGLES: [&str; 3] = ["centre normal to offset", "point normal to offset", "between normals"];
+
+pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
+    let mut batch = batch.truncated(SCORED_PATCHES);
+    let (mut patches, mut rebuilt) = (Vec::new(), Vec::new());
+    for samples in batch.split.chunks() {
+        let chunk: Tensor<3> = batch.load(samples)?;
+        rebuilt.push(model.decode(model.encode(chunk.clone())));
+        patches.push(chunk);
+    }
+    let (patches, rebuilt) = (Tensor::cat(patches, 0), Tensor::cat(rebuilt, 0));
+    let loss = |rebuilt: Tensor<3>| chamfer(rebuilt, patches.clone()).mean().into_scalar::<f64>();
+    // The decoder sees only the codeword, so passing reconstructions along is passing codewords along.
+    let (own, shuffled) = (loss(rebuilt.clone()), loss(rebuilt.clone().roll(&[1], &[0])));
+    let title = format!(
+        "Loss on {} patches: {own:.4}; with their codewords shuffled: {shuffled:.4}",
+        batch.split.samples
+    );
+    let picture = draw(&title, [patches, rebuilt].map(thinned))?;
+    Ok(Preview {
+        figures: vec![("eval_loss", own), ("eval_loss_shuffled", shuffled)],
+        file_name: "reconstructions.svg",
+        picture,
+    })
+}
+
+pub(super) fn rehearse(config: &Config, ledger: &Ledger, plan: &Plan, shape: &[usize]) {
+    let (scored, points, sheet) = (shape[0].min(SCORED_PATCHES), shape[1], config.grid * config.grid);
+    let both = scored * (points + sheet) * FEATURES * FLOAT;
+    let all = ledger.hold(Kind::Data, both);
+    let chunk = Value::constant(all.clone(), vec![scored.min(plan.chunk), points, FEATURES]);
+    let mut pass = PaperPass::new(ledger, &Plan { strategy: Strategy::Fused, ..*plan }, false);
+    drop(rehearsal::rehearse(config, &mut pass, Work::Infer(Part::Whole), chunk));
+    ledger.layer("");
+    // The joined and the shuffled copies, and the nearest indices.
+    ledger.touch(
+        Kind::Scratch,
+        both + both / FEATURES + chamfer::scratch_bytes(scored, points.max(sheet), plan.threads),
+    );
+    ledger.touch(Kind::Scratch, plot::bytes(2 * DRAWN_PATCHES * ANGLES.len() * DRAWN_POINTS));
+}
+
+/// The first patches, each with evenly spaced points.
+fn thinned(sets: Tensor<3>) -> Vec<Vec<[f32; FEATURES]>> {
+    let [count, points, _] = sets.dims();
+    let patch = |index| {
+        let features = values(sets.clone().narrow(0, index, 1));
+        let drawn = points.min(DRAWN_POINTS);
+        (0..drawn).map(|point| features.as_chunks().0[point * points / drawn]).collect()
+    };
+    (0..count.min(DRAWN_PATCHES)).map(patch).collect()
+}
+
+/// A row a patch. For each angle, the real points and beside them the rebuilt ones, against distance.
+fn draw(title: &str, sets: [Vec<Vec<[f32; FEATURES]>>; 2]) -> Result<String> {
+    let rows = sets[0].len();
+    plot::svg((1320, 50 + 200 * rows as u32), title, |canvas| {
+        for (index, panel) in canvas.split_evenly((rows, 2 * ANGLES.len())).iter().enumerate() {
+            let (patch, angle, side) = (index / (2 * ANGLES.len()), index / 2 % ANGLES.len(), index % 2);
+            let mut chart = ChartBuilder::on(panel)
+                .caption(format!("patch {}, {}", patch + 1, ["real", "rebuilt"][side]), (FONT, 14))
+                .margin(6)
+                .x_label_area_size(30)
+                .y_label_area_size(42)
+                .build_cartesian_2d(-0.05f32..1.05, -0.05f32..1.05)?;
+            let mut axes = chart.configure_mesh();
+            axes.disable_mesh()
+                .x_labels(3)
+                .y_labels(3)
+                .x_desc("distance / radius")
+                .y_desc(ANGLES[angle])
+                .draw()?;
+            let dot = |point: &[f32; FEATURES]| {
+                Circle::new((point[3], point[angle]), 2, PALETTE[side].mix(0.6).filled())
+            };
+            chart.draw_series(
+                sets[side][patch].iter().filter(|point| point.iter().all(|value| value.is_finite())).map(dot),
+            )?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,94 @@
+//! The model on paper, for the memory forecast. It follows `encoder.rs` and `decoder.rs` line by line.
+
+use super::decoder::{FLAT, WIDTHS};
+use super::encoder::{JOINED, LEVELS};
+use super::{CODE, Config};
+use crate::chunk::rehearsal::{PaperFlow, PaperPass};
+use crate::cloud::FEATURES;
+use crate::memory::ledger::Kind;
+use crate::memory::plan::Strategy;
+use crate::memory::tape::{Tape, Value};
+use crate::models::{Part, Work};
+use crate::ops::point_mlp::{LayerShape, Reduce};
+use crate::size::FLOAT;
+
+pub(super) fn rehearse(config: &Config, pass: &mut PaperPass, work: Work, patches: Value) -> PaperFlow {
+    let is_fused = pass.strategy == Strategy::Fused;
+    let encoder = if is_fused { fused_encoder } else { stock_encoder };
+    let codewords = encoder(config, pass, patches.clone())?;
+    if work == Work::Infer(Part::Encoder) {
+        return Ok(codewords);
+    }
+    let (tape, fold) = (&mut pass.tape, if is_fused { fused_fold } else { stock_fold });
+    let shape = vec![patches.shape[0], config.grid * config.grid, FLAT];
+    let sheet =
+        Value::constant(tape.ledger.hold(Kind::Activations, shape.iter().product::<usize>() * FLOAT), shape);
+    let sheet = fold(config, tape, "decoder.mlp1", codewords.clone(), sheet);
+    let rebuilt = fold(config, tape, "decoder.mlp2", codewords, sheet);
+    Ok(if work == Work::Train { tape.chamfer("chamfer", rebuilt, patches, is_fused) } else { rebuilt })
+}
+
+fn stock_encoder(config: &Config, pass: &mut PaperPass, patches: Value) -> PaperFlow {
+    let mut levels = vec![patches];
+    for (width, number) in LEVELS.into_iter().zip(1..) {
+        let raw = pass.tape.linear(&format!("encoder.conv{number}"), levels[levels.len() - 1].clone(), width);
+        let normalised = pass.batch_norm(&format!("encoder.bn{number}"), raw)?;
+        levels.push(pass.tape.relu(&format!("encoder.relu{number}"), normalised));
+    }
+    let (tape, shape) = (&mut pass.tape, levels.remove(0).widened(JOINED));
+    levels.push(tape.max("encoder.pool", levels[2].clone()));
+    let mut rows = tape.concatenate("encoder.join", levels, shape);
+    for (layer, width, relu) in
+        [("encoder.fc1", config.hidden, "encoder.relu4"), ("encoder.fc2", CODE, "encoder.relu5")]
+    {
+        rows = tape.linear(layer, rows, width);
+        rows = tape.relu(relu, rows);
+    }
+    Ok(tape.max("encoder.max", rows))
+}
+
+fn stock_fold(config: &Config, tape: &mut Tape, name: &str, codewords: Value, sheet: Value) -> Value {
+    let shape = sheet.widened(CODE + sheet.width());
+    let mut rows = tape.concatenate(&format!("{name}.join"), vec![codewords, sheet], shape);
+    for (index, width) in WIDTHS.into_iter().enumerate() {
+        rows = tape.linear(&format!("{name}.{}", 2 * index), rows, width);
+        if config.final_relu || index + 1 < WIDTHS.len() {
+            rows = tape.relu(&format!("{name}.{}", 2 * index + 1), rows);
+        }
+    }
+    rows
+}
+
+fn chain(widths: &[usize]) -> Vec<LayerShape> {
+    widths.iter().map(|&width| LayerShape { width, reads: 1, relu: true }).collect()
+}
+
+fn fused_encoder(config: &Config, pass: &mut PaperPass, patches: Value) -> PaperFlow {
+    for level in 0..LEVELS.len() {
+        if pass.stops_here() {
+            let before = chain(if level == 0 { &[FEATURES] } else { &LEVELS[..level] });
+            return Err(pass.tape.point_mlp(
+                &format!("encoder.bn{}", level + 1),
+                vec![patches],
+                before,
+                Reduce::Moments,
+            ));
+        }
+    }
+    let tape = &mut pass.tape;
+    let pooled = tape.point_mlp("encoder.pool", vec![patches.clone()], chain(&LEVELS), Reduce::Max);
+    let bias = tape.shared_input("encoder.fc1", pooled, JOINED, config.hidden);
+    let mut layers = chain(&[&LEVELS[..], &[config.hidden, CODE]].concat());
+    layers[LEVELS.len()].reads = LEVELS.len();
+    Ok(tape.point_mlp("encoder.max", vec![patches, bias], layers, Reduce::Max))
+}
+
+fn fused_fold(_: &Config, tape: &mut Tape, name: &str, codewords: Value, sheet: Value) -> Value {
+    let bias = tape.shared_input(&format!("{name}.0"), codewords, CODE + sheet.width(), WIDTHS[0]);
+    tape.point_mlp(
+        &format!("{name}.{}", 2 * (WIDTHS.len() - 1)),
+        vec![sheet, bias],
+        chain(&WIDTHS),
+        Reduce::None,
+    )
+}

@@ -1,0 +1,196 @@
+//! A model's tensors under PyTorch's names and layouts: the one mapping between the two.
+
+use std::path::Path;
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Tensor, TensorData};
+
+use crate::error::{Error, Result};
+use crate::formats::weights::{self, Stored, WeightsFile};
+
+/// How PyTorch stores a tensor, given how Burn does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    Same,
+    /// Burn's `[inputs, outputs]` as `[outputs, inputs]`.
+    Linear,
+    /// Burn's `[inputs, outputs]` as a `Conv1d`'s `[outputs, inputs, 1]`.
+    Pointwise,
+    /// One float as an integer with no axes.
+    Counter,
+}
+
+/// A module that has a twin in PyTorch.
+pub(crate) trait Twin: Module {
+    /// The twin's name and layout for the tensor at this path of fields.
+    fn twin(path: &[String]) -> (String, Layout);
+}
+
+/// One parameter or buffer.
+pub(crate) struct Slot {
+    /// PyTorch's.
+    pub(crate) name: String,
+    pub(crate) id: ParamId,
+    pub(crate) is_trained: bool,
+    layout: Layout,
+    /// Burn's.
+    shape: Vec<usize>,
+}
+
+impl Slot {
+    fn new<M: Twin, const D: usize>(path: &[String], param: &Param<Tensor<D>>) -> Self {
+        let (name, layout) = M::twin(path);
+        Self { name, id: param.id, is_trained: param.is_require_grad(), layout, shape: param.dims().into() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn twin_shape(&self) -> Vec<usize> {
+        match self.layout {
+            Layout::Same => self.shape.clone(),
+            Layout::Linear => vec![self.shape[1], self.shape[0]],
+            Layout::Pointwise => vec![self.shape[1], self.shape[0], 1],
+            Layout::Counter => Vec::new(),
+        }
+    }
+
+    /// Where in Burn's order each element of PyTorch's order lies.
+    fn twin_order(&self) -> impl Iterator<Item = usize> + use<> {
+        let is_transposed = matches!(self.layout, Layout::Linear | Layout::Pointwise);
+        let (rows, columns) = if is_transposed { (self.shape[0], self.shape[1]) } else { (self.len(), 1) };
+        (0..columns).flat_map(move |column| (0..rows).map(move |row| row * columns + column))
+    }
+}
+
+/// A model's tensors, flattened in Burn's layout.
+pub(crate) trait State {
+    fn tensors(&self) -> Vec<(Slot, Tensor<1>)>;
+
+    /// Lets `change` rewrite every tensor, in the order of [`tensors`](Self::tensors).
+    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32]));
+}
+
+impl<M: Twin> State for M {
+    fn tensors(&self) -> Vec<(Slot, Tensor<1>)> {
+        let mut found = Vec::new();
+        self.visit(&mut Walk::<M, _>::new(&mut found));
+        found
+    }
+
+    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+        *self = self.clone().map(&mut Walk::<M, _>::new(change));
+    }
+}
+
+struct Walk<M, Action> {
+    path: Vec<String>,
+    action: Action,
+    module: std::marker::PhantomData<M>,
+}
+
+impl<M, Action> Walk<M, Action> {
+    fn new(action: Action) -> Self {
+        Self { path: Vec::new(), action, module: std::marker::PhantomData }
+    }
+}
+
+impl<M: Twin> ModuleVisitor for Walk<M, &mut Vec<(Slot, Tensor<1>)>> {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.action
+            .push((Slot::new::<M, D>(&self.path, param), param.val().without_autodiff().flatten(0, D - 1)));
+    }
+}
+
+impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<M, Change> {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let slot = Slot::new::<M, D>(&self.path, &param);
+        param.map(|tensor| {
+            let (device, mut values) = (tensor.device(), values(tensor));
+            (self.action)(&slot, &mut values);
+            Tensor::from_data(TensorData::new(values, slot.shape), &device).set_require_grad(slot.is_trained)
+        })
+    }
+}
+
+pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.into_data().try_into_vec().expect("models compute in f32")
+}
+
+/// `settings` is TOML that is stored beside the tensors.
+pub(crate) fn save(model: &dyn State, path: &Path, settings: String) -> Result<()> {
+    let tensors = model.tensors();
+    let stored = tensors.iter().map(|(slot, tensor)| {
+        let values = Box::new(move || {
+            let (ours, mut theirs) = (values(tensor.clone()), Vec::with_capacity(slot.len()));
+            theirs.extend(slot.twin_order().map(|index| ours[index]));
+            theirs
+        });
+        Stored {
+            name: &slot.name,
+            shape: slot.twin_shape(),
+            is_counter: slot.layout == Layout::Counter,
+            values,
+        }
+    });
+    weights::save(path, stored.collect(), settings)
+}
+
+/// The file must hold exactly the model's tensors. After an error the model is not to be used.
+pub(crate) fn load(model: &mut dyn State, path: &Path) -> Result<()> {
+    let mut file = WeightsFile::open(path)?;
+    file.settings()?;
+    let slots: Vec<_> = model.tensors().into_iter().map(|(slot, _)| slot).collect();
+    check_names_and_shapes(&slots, &file)?;
+    let mut outcome = Ok(());
+    model.edit(&mut |slot, ours| match file.read(&slot.name) {
+        Ok(theirs) if slot.name.ends_with("running_var") && theirs.iter().any(|&variance| variance < 0.0) => {
+            outcome = Err(Error::file(
+                path,
+                format_args!("{} holds a negative variance; use other weights", slot.name),
+            ));
+        }
+        Ok(theirs) => slot.twin_order().zip(theirs).for_each(|(index, value)| ours[index] = value),
+        Err(error) => outcome = Err(error),
+    });
+    outcome
+}
+
+fn check_names_and_shapes(slots: &[Slot], file: &WeightsFile) -> Result<()> {
+    let misfit = |slot: &Slot| match (file.shape(&slot.name), slot.twin_shape()) {
+        (Some(found), expected) if found == expected => None,
+        (Some(found), expected) => {
+            Some(format!("{} is {found:?} in the file and {expected:?} in the model", slot.name))
+        }
+        (None, expected) => Some(format!("{} {expected:?} is missing", slot.name)),
+    };
+    let extra = file.names().into_iter().filter(|name| slots.iter().all(|slot| slot.name != *name));
+    let extra =
+        extra.map(|name| format!("{name} {:?} is not in the model", file.shape(&name).unwrap_or_default()));
+    let problems: Vec<_> = slots.iter().filter_map(misfit).chain(extra).collect();
+    if problems.is_empty() {
+        return Ok(());
+    }
+    let list = problems.join("\n  ");
+    Err(Error::file(
+        &file.path,
+        format_args!("these weights do not fit the model; check the [model] settings:\n  {list}"),
+    ))
+}

@@ -1,0 +1,159 @@
+//! What holds for every model of the zoo.
+
+use std::path::Path;
+
+use super::state::values;
+use super::*;
+use crate::memory::planner::Job;
+use crate::testing::{assert_close, with_threads};
+use crate::train::{RunConfig, Session, Workload};
+
+/// Small, ragged settings and a batch's shape. A model without a line here fails every test.
+fn cases() -> impl Iterator<Item = (RunConfig, Vec<usize>)> {
+    let of_kind = |kind: &Kind| {
+        match kind.name {
+            "ppf-foldnet" => [
+                ("hidden = 50\ngrid = 5", vec![7, 41, 4]),
+                ("hidden = 16\ngrid = 3\nfinal_relu = true", vec![5, 150, 4]),
+            ],
+            other => panic!("add small settings for {other}"),
+        }
+        .map(|(keys, shape)| {
+            let text =
+                format!("[model]\nkind = \"{}\"\n{keys}\n[optimizer]\nkind = \"sgd\"\nlr = 0.01", kind.name);
+            (RunConfig::read(Settings::from_text(Path::new("case"), &text).unwrap()).unwrap(), shape)
+        })
+    };
+    Kind::ALL.iter().flat_map(of_kind)
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Trace {
+    losses: Vec<f64>,
+    /// Of the first step, by tensor.
+    gradients: Vec<(String, Vec<f64>)>,
+    /// How far the steps moved the parameters.
+    movement: Vec<f32>,
+    statistics: Vec<f32>,
+}
+
+fn flat(model: &dyn Model, is_trained: bool) -> Vec<f32> {
+    let chosen =
+        model.tensors().into_iter().filter(|(slot, _)| slot.is_trained == is_trained && slot.len() > 1);
+    chosen.flat_map(|(_, tensor)| values(tensor)).collect()
+}
+
+fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace {
+    with_threads(plan.threads, || {
+        let mut session = Session::open(config, config.source(Some(shape)).unwrap(), plan).unwrap();
+        let (mut trace, start) = (Trace::default(), flat(session.model(), true));
+        for step in 1..=steps {
+            let stepped = session.step(step, &mut |model, outcome| {
+                let slots = model.tensors().into_iter().filter(|(slot, _)| step == 1 && slot.is_trained);
+                trace.gradients.extend(
+                    slots.map(|(slot, _)| (slot.name, outcome.gradients.of(slot.id).unwrap().to_vec())),
+                );
+                Ok(())
+            });
+            trace.losses.extend(stepped.ok().unwrap().losses);
+        }
+        trace.movement =
+            flat(session.model(), true).iter().zip(start).map(|(now, start)| now - start).collect();
+        Trace { statistics: flat(session.model(), false), ..trace }
+    })
+}
+
+fn chunked_plans(batch: usize) -> impl Iterator<Item = Plan> {
+    let plans =
+        move |strategy| [1, 3, batch].map(|chunk| Plan { kept_chunks: 1, ..Plan::lean(strategy, chunk, 2) });
+    [Strategy::Chunked, Strategy::Fused].into_iter().flat_map(plans)
+}
+
+#[test]
+fn strategies_agree_in_loss_gradients_and_statistics() {
+    for (config, shape) in cases() {
+        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, shape[0], 2), 1);
+        let size = |gradient: &[f64]| gradient.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let largest = expected.gradients.iter().map(|(_, gradient)| size(gradient)).fold(0.0, f64::max);
+        for plan in chunked_plans(shape[0]) {
+            let found = train(&config, &shape, plan, 1);
+            assert_close(&found.losses, &expected.losses, 1e-6, &format!("loss, {plan}"));
+            assert_close(&found.statistics, &expected.statistics, 1e-6, &format!("statistics, {plan}"));
+            for ((name, found), (_, expected)) in found.gradients.iter().zip(&expected.gradients) {
+                if name.starts_with("encoder.conv") && name.ends_with("bias") {
+                    assert!(
+                        size(found) < 1e-5 * largest,
+                        "{name} stands before a norm, and has no gradient: {plan}"
+                    );
+                } else {
+                    assert!(size(expected) > 1e-5 * largest, "{name} learns nothing");
+                    assert_close(found, expected, 1e-4, &format!("{name}, {plan}"));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn strategies_agree_over_twenty_sgd_steps() {
+    for (config, shape) in cases() {
+        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, shape[0], 2), 20);
+        for strategy in [Strategy::Chunked, Strategy::Fused] {
+            let found = train(&config, &shape, Plan::lean(strategy, 3, 2), 20);
+            assert_close(&found.losses, &expected.losses, 1e-4, &format!("losses, {strategy:?}"));
+            assert_close(&found.statistics, &expected.statistics, 1e-4, &format!("statistics, {strategy:?}"));
+            // A near-tie of a ReLU or a max may fall either way, which moves the weights by about 1e-3.
+            assert_close(&found.movement, &expected.movement, 1e-2, &format!("weights, {strategy:?}"));
+        }
+    }
+}
+
+#[test]
+fn threads_and_what_is_kept_change_no_bit() {
+    for (config, mut shape) in cases() {
+        shape[0] = 40;
+        for (strategy, chunk) in [(Strategy::Plain, 40), (Strategy::Chunked, 17), (Strategy::Fused, 17)] {
+            let (one, many) =
+                (Plan::lean(strategy, chunk, 1), Plan { kept_chunks: 2, ..Plan::lean(strategy, chunk, 16) });
+            assert!(train(&config, &shape, one, 2) == train(&config, &shape, many, 2), "{strategy:?}");
+        }
+    }
+}
+
+#[test]
+fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
+    for (mut config, shape) in cases() {
+        let (folder, plan) = (tempfile::tempdir().unwrap(), Plan::lean(Strategy::Fused, shape[0], 1));
+        let mut session = Session::open(&config, config.source(Some(&shape)).unwrap(), plan).unwrap();
+        assert!(session.step(1, &mut |_, _| Ok(())).is_ok());
+        let path = config.model.weights.insert(folder.path().join("weights")).clone();
+        state::save(session.model(), &path, String::new()).unwrap();
+        let loaded = config.model.build(1, &config.device()).unwrap();
+
+        let mut source = config.source(Some(&shape)).unwrap();
+        let mut batch = Batch::begin(&mut *source, 1, &plan, &config.device()).unwrap();
+        for &part in Part::ALL {
+            let mut infer = |model: &dyn Model, strategy| {
+                values(model.infer(part, &mut batch, 0..shape[0], strategy).unwrap())
+            };
+            let fused = infer(session.model(), Strategy::Fused);
+            assert_eq!(infer(&*loaded, Strategy::Fused), fused);
+            assert_close(&fused, &infer(&*loaded, Strategy::Plain), 1e-5, part.name());
+        }
+    }
+}
+
+#[test]
+fn the_paper_model_has_the_real_ones_parameters_and_more_samples_never_take_less() {
+    for (config, shape) in cases() {
+        let source = config.source(Some(&shape)).unwrap();
+        let workload = Workload::new(&config, &*source, Work::Train);
+        let model = config.model.build(0, &config.device().autodiff()).unwrap();
+        assert_eq!(workload.parameters(), flat(&*model, true).len());
+        for &strategy in Strategy::ALL {
+            let peaks: Vec<_> =
+                (1..=shape[0]).map(|chunk| workload.peak_bytes(&Plan::lean(strategy, chunk, 2))).collect();
+            assert!(peaks.is_sorted() && peaks[0] < peaks[shape[0] - 1], "{strategy:?}: {peaks:?}");
+        }
+    }
+}

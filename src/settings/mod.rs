@@ -1,0 +1,225 @@
+//! Settings by `section.key`, each with the line or flag that it came from.
+//!
+//! Every component takes its own keys out. What is left at the end is unknown, and is reported with
+//! the nearest key that was asked for.
+
+mod document;
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use toml::Value;
+
+use crate::error::{Error, Result};
+use crate::size::grouped;
+
+#[derive(Clone, Debug)]
+struct Entry {
+    key: String,
+    value: Value,
+    /// As typed after `--set KEY=`, where `007` may be a name as well as a number.
+    typed: Option<String>,
+    origin: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    entries: Vec<Entry>,
+    asked: Vec<&'static str>,
+}
+
+/// An enum that a setting names.
+pub(crate) trait Choice: Copy + 'static {
+    const ALL: &'static [Self];
+
+    fn name(self) -> &'static str;
+
+    fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|choice| choice.name().eq_ignore_ascii_case(name.trim()))
+    }
+
+    fn names() -> String {
+        Self::ALL.iter().map(|choice| choice.name()).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Settings {
+    /// Applies `KEY=VALUE` from the command line. Strings need no quotes.
+    pub(crate) fn set(&mut self, assignment: &str) -> Result<()> {
+        let Some((key, text)) = assignment.split_once('=').filter(|(key, _)| !key.trim().is_empty()) else {
+            return Err(Error::Usage(format!(
+                "--set {assignment}: expected KEY=VALUE, as in train.steps=100"
+            )));
+        };
+        let text = text.trim();
+        let value = text.parse().unwrap_or_else(|_| match text.parse() {
+            // `.5` and `1.` are numbers to everyone but TOML.
+            Ok(number) => Value::Float(number),
+            Err(_) => Value::String(text.into()),
+        });
+        let origin = format!("--set {assignment}");
+        self.insert(Entry { key: key.trim().into(), value, typed: Some(text.into()), origin });
+        Ok(())
+    }
+
+    /// Lets every setting of `other` beat this one's.
+    pub(crate) fn overlay(&mut self, other: Self) {
+        other.entries.into_iter().for_each(|entry| self.insert(entry));
+    }
+
+    /// Drops every setting but `key`.
+    pub(crate) fn only(mut self, key: &str) -> Self {
+        self.entries.retain(|entry| entry.key == key);
+        self
+    }
+
+    fn insert(&mut self, entry: Entry) {
+        self.entries.retain(|earlier| earlier.key != entry.key);
+        self.entries.push(entry);
+    }
+
+    fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.key == key)
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.entry(key).is_some()
+    }
+
+    pub(crate) fn is_from_command_line(&self, key: &str) -> bool {
+        self.entry(key).is_some_and(|entry| entry.typed.is_some())
+    }
+
+    /// An error about `key`, pointing at where it was set.
+    pub(crate) fn refuse(&self, key: &str, problem: impl Into<String>) -> Error {
+        let origin = self.entry(key).map_or("(the default)".into(), |entry| entry.origin.clone());
+        Error::Setting { key: key.into(), problem: problem.into(), origin }
+    }
+
+    fn take<T>(
+        &mut self,
+        key: &'static str,
+        expected: &str,
+        read: impl Fn(&Entry) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.asked.push(key);
+        let Some(entry) = self.entry(key) else { return Ok(None) };
+        let found = || format!("expected {expected}, found the {} {}", entry.value.type_str(), entry.value);
+        read(entry).map(Some).ok_or_else(|| self.refuse(key, found()))
+    }
+
+    pub(crate) fn count(&mut self, key: &'static str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
+        let expected = format!("a whole number from {} to {}", range.start(), grouped(*range.end()));
+        self.take(key, &expected, |entry| {
+            let whole = match entry.value {
+                Value::Float(number) if number.fract() == 0.0 && number.abs() < 1e15 => number as i64,
+                _ => entry.value.as_integer()?,
+            };
+            usize::try_from(whole).ok().filter(|count| range.contains(count))
+        })
+    }
+
+    /// A finite number that `fits`.
+    pub(crate) fn number(
+        &mut self,
+        key: &'static str,
+        expected: &str,
+        fits: fn(f64) -> bool,
+    ) -> Result<Option<f64>> {
+        self.take(key, expected, |entry| finite(&entry.value).filter(|&number| fits(number)))
+    }
+
+    pub(crate) fn numbers<const N: usize>(
+        &mut self,
+        key: &'static str,
+        expected: &str,
+        fits: fn(f64) -> bool,
+    ) -> Result<Option<[f64; N]>> {
+        self.take(key, expected, |entry| {
+            let unbracketed = || format!("[{}]", entry.typed.as_ref()?).parse::<Value>().ok();
+            let list = if entry.value.is_array() { entry.value.clone() } else { unbracketed()? };
+            let numbers = list.as_array()?.iter().map(|value| finite(value).filter(|&number| fits(number)));
+            numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+        })
+    }
+
+    pub(crate) fn flag(&mut self, key: &'static str) -> Result<Option<bool>> {
+        self.take(key, "true or false", |entry| entry.value.as_bool())
+    }
+
+    pub(crate) fn text(&mut self, key: &'static str) -> Result<Option<String>> {
+        self.take(key, "a string", |entry| entry.text().map(String::from))
+    }
+
+    pub(crate) fn choice<T: Choice>(&mut self, key: &'static str) -> Result<Option<T>> {
+        self.take(key, &format!("one of {}", T::names()), |entry| T::named(entry.text()?))
+    }
+
+    pub(crate) fn path(&mut self, key: &'static str) -> Result<Option<PathBuf>> {
+        self.take(key, "a path", |entry| to_path(entry.text()?))
+    }
+
+    pub(crate) fn paths(&mut self, key: &'static str) -> Result<Option<Vec<PathBuf>>> {
+        self.take(key, "a path or a list of paths", |entry| match &entry.value {
+            Value::Array(list) if list.is_empty() => None,
+            Value::Array(list) => list.iter().map(|value| to_path(value.as_str()?)).collect(),
+            _ => {
+                let text = entry.text()?;
+                match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
+                    // The shell has eaten the quotes of a list.
+                    Some(list) if entry.typed.is_some() => {
+                        list.split(',').map(|item| to_path(item.trim())).collect()
+                    }
+                    _ => Some(vec![to_path(text)?]),
+                }
+            }
+        })
+    }
+
+    pub(crate) fn size(&mut self, key: &'static str) -> Result<Option<usize>> {
+        self.take(key, "a size from 1 byte to 1 EiB, such as \"256 MiB\" or \"0.5g\"", |entry| {
+            crate::size::parse(&entry.text().map_or_else(|| entry.value.to_string(), String::from))
+        })
+    }
+
+    /// Refuses the first key that nobody asked for.
+    pub(crate) fn finish(self) -> Result<()> {
+        let is_section = |key: &str| {
+            self.asked.iter().any(|asked| asked.split_once('.').is_some_and(|(head, _)| head == key))
+        };
+        let is_known = |entry: &&Entry| {
+            self.asked.contains(&entry.key.as_str()) || entry.value.is_table() && is_section(&entry.key)
+        };
+        let Some(Entry { key, .. }) = self.entries.iter().find(|entry| !is_known(entry)) else {
+            return Ok(());
+        };
+        let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+        let likeness = |known: &str| {
+            strsim::jaro_winkler(&leaf(key), &leaf(known))
+                + strsim::normalized_damerau_levenshtein(key, known) / 2.0
+        };
+        let nearest = self.asked.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
+        Err(self.refuse(key, format!("unknown key; the nearest valid key is {nearest}")))
+    }
+}
+
+impl Entry {
+    fn text(&self) -> Option<&str> {
+        self.value.as_str().or(self.typed.as_deref())
+    }
+}
+
+fn finite(value: &Value) -> Option<f64> {
+    value.as_float().or(value.as_integer().map(|whole| whole as f64)).filter(|number| number.is_finite())
+}
+
+/// No shell expands the `~` in a file or after `KEY=`.
+fn to_path(text: &str) -> Option<PathBuf> {
+    match text.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => Some(home.join(rest)),
+        None => (!text.is_empty()).then(|| text.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests;

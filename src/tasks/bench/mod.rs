@@ -1,0 +1,200 @@
+//! `leanburn bench`: time, peak and error of each strategy and chunk, each in a process of its own.
+
+mod plot;
+mod worker;
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+pub(crate) use worker::{WORKER_COMMAND, work};
+
+use super::Subject;
+use crate::error::{Error, Result};
+use crate::memory::plan::{MemoryConfig, Plan, Strategy};
+use crate::memory::planner::Job;
+use crate::size::{Bytes, MIB};
+use crate::train::Workload;
+
+/// Where `plain` cannot hold the batch, it is compared on one that takes at most this, to keep it quick.
+const COMPARISON_BYTES: usize = 2048 * MIB;
+
+pub(crate) struct Sweep {
+    pub(crate) strategies: Vec<Strategy>,
+    pub(crate) chunks: Vec<usize>,
+    /// Timed steps of each variant, after one to warm up.
+    pub(crate) runs: usize,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Bench {
+    pub(crate) model: &'static str,
+    pub(crate) input: Vec<usize>,
+    pub(crate) inference: bool,
+    pub(crate) threads: usize,
+    pub(crate) instruction_set: &'static str,
+    pub(crate) rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Row {
+    pub(crate) strategy: Strategy,
+    pub(crate) chunk: usize,
+    pub(crate) batch: usize,
+    pub(crate) predicted_peak_bytes: usize,
+    /// The machine cannot hold it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    skipped: bool,
+    #[serde(flatten)]
+    pub(crate) measured: Option<Measured>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Measured {
+    /// The median.
+    pub(crate) seconds: f64,
+    pub(crate) seconds_min: f64,
+    pub(crate) seconds_max: f64,
+    pub(crate) peak_rss_bytes: Option<usize>,
+    /// The relative L2 distance of the gradient, or of the outputs, from those of `plain`.
+    pub(crate) error: Option<f64>,
+    /// Where `plain` did not run: that distance from the first row that did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) difference_from_first: Option<f64>,
+}
+
+pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Result<Bench> {
+    let plot = plot.map(crate::plot::create).transpose()?;
+    let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
+    let (source, request) = (subject.source()?, subject.config.request());
+    let (batch, workload) = (source.batch(), Workload::new(&subject.config, &*source, subject.work()));
+    let (threads, input) = (request.threads.unwrap_or(request.cores), workload.shape(batch));
+    let mut runner = Runner { sweep, threads, folder: folder.path(), rows: Vec::new() };
+
+    if !runner.sweep_batch(subject)? {
+        let limit = COMPARISON_BYTES.min(request.available.unwrap_or(usize::MAX) / 2);
+        let fits =
+            |&smaller: &usize| workload.peak_bytes(&Plan::lean(Strategy::Plain, smaller, threads)) <= limit;
+        match (0..batch.next_power_of_two().ilog2()).rev().map(|power| 1 << power).find(fits) {
+            Some(smaller) => {
+                let mut subject = subject.clone();
+                subject.config.train.batch = smaller;
+                subject.input.iter_mut().for_each(|shape| shape[0] = smaller);
+                runner.sweep_batch(&subject)?;
+            }
+            None => log::warn!("plain cannot hold even one sample here, so no row has an error against it"),
+        }
+    }
+    let instruction_set = crate::ops::kernel::Isa::current().name();
+    let bench = Bench {
+        model: subject.config.model.kind,
+        input,
+        inference: subject.inference,
+        threads,
+        instruction_set,
+        rows: runner.rows,
+    };
+    if let Some(file) = plot {
+        file.finish_with(plot::draw(&bench)?)?;
+    }
+    Ok(bench)
+}
+
+struct Runner<'a> {
+    sweep: &'a Sweep,
+    threads: usize,
+    folder: &'a Path,
+    rows: Vec<Row>,
+}
+
+impl Runner<'_> {
+    /// Adds the rows of one batch size, and returns whether `plain` ran.
+    fn sweep_batch(&mut self, subject: &Subject) -> Result<bool> {
+        let source = subject.source()?;
+        let (batch, workload) = (source.batch(), Workload::new(&subject.config, &*source, subject.work()));
+        let mut chunks: Vec<_> = self.sweep.chunks.iter().map(|&chunk| chunk.min(batch)).collect();
+        chunks.sort_unstable();
+        chunks.dedup();
+        let chunked = [Strategy::Chunked, Strategy::Fused]
+            .into_iter()
+            .filter(|strategy| self.sweep.strategies.contains(strategy));
+        let others = chunked.flat_map(|strategy| chunks.iter().map(move |&chunk| (strategy, chunk)));
+
+        let mut reference: Option<(Strategy, PathBuf)> = None;
+        // `plain` runs for its gradient even when its row was not asked for.
+        for (strategy, chunk) in [(Strategy::Plain, batch)].into_iter().chain(others) {
+            let mut variant = subject.clone();
+            variant.config.threads = Some(self.threads);
+            variant.config.memory =
+                MemoryConfig { strategy: Some(strategy), chunk: Some(chunk), budget: None };
+            let (is_shown, planned) =
+                (self.sweep.strategies.contains(&strategy), variant.config.request().plan(&workload).ok());
+            let plan = planned.unwrap_or(Plan::lean(strategy, chunk, self.threads));
+            let predicted_peak_bytes = workload.peak_bytes(&plan);
+            let verb = if planned.is_some() { "running" } else { "skipping" };
+            log::info!("{verb} {plan} on a batch of {batch}; predicted peak {}", Bytes(predicted_peak_bytes));
+
+            let mut measured = None;
+            if planned.is_some() {
+                let result = self.folder.join(if reference.is_some() { "result" } else { "reference" });
+                let mut timing = worker::spawn(
+                    &variant,
+                    &plan,
+                    if is_shown { self.sweep.runs } else { 0 },
+                    self.folder,
+                    &result,
+                )?;
+                let (first, expected) = reference.get_or_insert((strategy, result.clone()));
+                let (distance, is_plain) = (relative_distance(&result, expected)?, *first == Strategy::Plain);
+                timing.seconds.sort_by(f64::total_cmp);
+                measured = is_shown.then(|| {
+                    let (seconds, last) = (&timing.seconds, timing.seconds.len() - 1);
+                    Measured {
+                        seconds: seconds[last / 2].midpoint(seconds[last.div_ceil(2)]),
+                        seconds_min: seconds[0],
+                        seconds_max: seconds[last],
+                        peak_rss_bytes: timing.peak_rss_bytes,
+                        error: is_plain.then_some(distance),
+                        difference_from_first: (!is_plain).then_some(distance),
+                    }
+                });
+            }
+            if is_shown {
+                self.rows.push(Row {
+                    strategy,
+                    chunk,
+                    batch,
+                    predicted_peak_bytes,
+                    skipped: measured.is_none(),
+                    measured,
+                });
+            }
+        }
+        Ok(reference.is_some_and(|(first, _)| first == Strategy::Plain))
+    }
+}
+
+/// Between two files of f64. A NaN in either is an error, not a figure.
+fn relative_distance(found: &Path, expected: &Path) -> Result<f64> {
+    let open = |path: &Path| File::open(path).map(BufReader::new).map_err(Error::reading(path));
+    let (mut files, mut error, mut size) = ([open(found)?, open(expected)?], 0.0, 0.0);
+    loop {
+        let next = files.each_mut().map(|file| {
+            let mut bytes = [0; 8];
+            file.read_exact(&mut bytes).ok().map(|()| f64::from_ne_bytes(bytes))
+        });
+        match next {
+            [Some(found), Some(expected)] => {
+                (error, size) = (error + (found - expected).powi(2), size + expected.powi(2))
+            }
+            [None, None] if error == 0.0 => return Ok(0.0),
+            [None, None] if (error / size).is_finite() => return Ok((error / size).sqrt()),
+            _ => {
+                return Err(Error::Failed(
+                    "two variants gave results that are not finite or differ in length".into(),
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! One variant of a benchmark, in a process of its own so that its peak is its own.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::formats::atomic::AtomicFile;
+use crate::memory::plan::Plan;
+use crate::memory::process;
+use crate::models::Work;
+use crate::tasks::Subject;
+use crate::tasks::infer::Evaluator;
+use crate::train::{Session, StepError, Workload};
+
+/// The hidden command that runs [`work`].
+pub(crate) const WORKER_COMMAND: &str = "bench-worker";
+/// Once its timed steps have taken this many seconds, a variant stops early.
+const PATIENCE: f64 = 30.0;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Timing {
+    pub(super) seconds: Vec<f64>,
+    pub(super) peak_rss_bytes: Option<usize>,
+}
+
+pub(super) fn spawn(
+    subject: &Subject,
+    plan: &Plan,
+    runs: usize,
+    folder: &Path,
+    result: &Path,
+) -> Result<Timing> {
+    let config = folder.join("config.toml");
+    AtomicFile::create(&config)?.finish_with(subject.config.resolved(plan)?)?;
+    let failed =
+        |problem: &dyn std::fmt::Display| Error::Failed(format!("the run of {plan} failed: {problem}"));
+    let mut command = Command::new(std::env::current_exe().map_err(|error| failed(&error))?);
+    command
+        .args([WORKER_COMMAND, "--json", "--runs", &runs.to_string(), "--config"])
+        .arg(&config)
+        .arg("--result")
+        .arg(result);
+    if let Some(shape) = &subject.input {
+        command.args(["--input", &shape.iter().map(usize::to_string).collect::<Vec<_>>().join(",")]);
+    }
+    command.args(subject.inference.then_some("--inference"));
+    let output = command.output().map_err(|error| failed(&error))?;
+    crate::interrupt::check()?;
+    serde_json::from_slice(&output.stdout).map_err(|_| {
+        let reply: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        match (reply["error"].as_str(), output.status.code()) {
+            (Some(refusal), Some(2)) => Error::Usage(refusal.into()),
+            (Some(problem), _) => failed(&problem),
+            (None, _) => failed(&output.status),
+        }
+    })
+}
+
+/// Warms up with a step whose gradient or outputs go to `result` as f64, then times `runs` more.
+pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timing> {
+    let (config, source) = (&subject.config, subject.source()?);
+    let plan = config.request().plan(&Workload::new(config, &*source, subject.work()))?;
+    let mut file = AtomicFile::create(result)?;
+    let seconds = plan.run(|| match subject.work() {
+        Work::Infer(part) => {
+            let mut evaluator = Evaluator::open(config, source, plan)?;
+            let mut keep = |outputs: &[f32]| {
+                outputs.iter().try_for_each(|&value| file.append(&f64::from(value).to_ne_bytes()))
+            };
+            evaluator.run(part, &mut keep)?;
+            time(runs, |_| evaluator.run(part, &mut |_| Ok(())))
+        }
+        Work::Train => {
+            let mut session = Session::open(config, source, plan)?;
+            let failure = |error| match error {
+                StepError::NotFinite(what) => Error::Failed(what),
+                StepError::Other(error) => error,
+            };
+            let warm_up = session.step(1, &mut |model, outcome| {
+                let mut gradients =
+                    model.tensors().into_iter().filter_map(|(slot, _)| outcome.gradients.of(slot.id));
+                gradients.try_for_each(|gradient| file.append(bytemuck::cast_slice(gradient)))
+            });
+            warm_up.map_err(failure)?;
+            time(runs, |run| session.step(2 + run, &mut |_, _| Ok(())).map(drop).map_err(failure))
+        }
+    })?;
+    file.commit()?;
+    Ok(Timing { seconds, peak_rss_bytes: process::peak_rss() })
+}
+
+fn time(runs: usize, mut step: impl FnMut(usize) -> Result<()>) -> Result<Vec<f64>> {
+    let mut seconds = Vec::new();
+    while seconds.len() < runs && seconds.iter().sum::<f64>() < PATIENCE {
+        let start = Instant::now();
+        step(seconds.len())?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    Ok(seconds)
+}

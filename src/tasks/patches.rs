@@ -1,0 +1,75 @@
+//! `leanburn patches`: the features that the model eats, as an array.
+
+use std::path::Path;
+use std::time::Instant;
+
+use super::ArrayReport;
+use crate::chunk::Split;
+use crate::data::{DataConfig, Scans, Source};
+use crate::error::Result;
+use crate::formats::element::Element;
+use crate::formats::{BUFFER_BYTES, npy};
+use crate::memory::plan::{MemoryConfig, Plan, Strategy};
+use crate::memory::planner::{Job, Request};
+use crate::memory::process;
+use crate::size::FLOAT;
+use crate::train::RunConfig;
+
+/// `[count, points, 4]` from a scan, which are the first step's batch. A folder adds an axis of scans.
+pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path) -> Result<ArrayReport> {
+    let start = Instant::now();
+    super::check_apart(scan, out)?;
+    let mut scans = DataConfig { path: Some(vec![scan.into()]), ..config.data }.scans(config.seed, count)?;
+    let memory = MemoryConfig { budget: config.memory.budget, ..MemoryConfig::default() };
+    let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;
+    let files = scans.steps_per_epoch();
+    let shape = [&[files, count][usize::from(!scan.is_dir())..], scans.sample_shape()].concat();
+
+    let mut file = npy::create(out, Element::F32, &shape, false)?;
+    plan.run(|| {
+        scans.open(&plan)?;
+        let patch: usize = scans.sample_shape().iter().product();
+        for index in 0..files {
+            scans.select(index, 1)?;
+            for samples in (Split { samples: count, chunk: plan.chunk }).chunks() {
+                crate::interrupt::check()?;
+                let mut features = vec![0.0; samples.len() * patch];
+                scans.fill(samples, &mut features)?;
+                file.append(bytemuck::cast_slice(&features))?;
+            }
+        }
+        Ok(())
+    })?;
+    file.commit()?;
+    Ok(ArrayReport::new(shape, start, out))
+}
+
+struct Cutting<'a>(&'a Scans);
+
+impl Job for Cutting<'_> {
+    fn samples(&self) -> usize {
+        self.0.batch()
+    }
+
+    fn preferred_chunk(&self, _: Strategy) -> usize {
+        256
+    }
+
+    fn chunk_overhead(&self) -> f64 {
+        1.0
+    }
+
+    fn replays(&self) -> bool {
+        false
+    }
+
+    fn cacheable_files(&self) -> usize {
+        self.0.cacheable_files()
+    }
+
+    fn peak_bytes(&self, plan: &Plan) -> usize {
+        let (data, patch) = (self.0.footprint(plan), self.0.sample_shape().iter().product::<usize>() * FLOAT);
+        let cutting = data.resident + data.filling + plan.chunk * patch;
+        process::floor(plan.threads) + BUFFER_BYTES + data.opening.max(cutting)
+    }
+}

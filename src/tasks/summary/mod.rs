@@ -1,0 +1,161 @@
+//! `leanburn summary`: memory by layer and the process's peak, from shapes alone.
+
+mod plot;
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::Map;
+
+use super::Subject;
+use super::infer::Evaluator;
+use crate::chunk::ParameterGradients;
+use crate::data::Source;
+use crate::error::{Error, Result};
+use crate::memory::ledger::{Forecast, Kind, LayerUse};
+use crate::memory::plan::{Plan, Strategy};
+use crate::memory::planner::Job;
+use crate::memory::process;
+use crate::models::Work;
+use crate::size::FLOAT;
+use crate::train::{self, Destination, Workload};
+
+#[derive(Serialize)]
+pub(crate) struct Summary {
+    pub(crate) model: &'static str,
+    pub(crate) input: Vec<usize>,
+    pub(crate) inference: bool,
+    pub(crate) parameters: usize,
+    #[serde(flatten)]
+    pub(crate) chosen: Variant,
+    /// Whether the plan fits the budget and the machine. If not, it is the plan for a machine without limit.
+    pub(crate) fits: bool,
+    pub(crate) budget_bytes: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) measured_peak_bytes: Option<usize>,
+    pub(crate) plain: Variant,
+    pub(crate) layers: Vec<Layer>,
+}
+
+/// A plan and its peak.
+#[derive(Serialize)]
+pub(crate) struct Variant {
+    #[serde(flatten)]
+    pub(crate) plan: Plan,
+    pub(crate) peak_bytes: usize,
+    pub(crate) peak_phase: String,
+    pub(crate) peak_layer: String,
+    /// Bytes by what they are for.
+    pub(crate) at_peak: Map<String, serde_json::Value>,
+}
+
+/// Shape and output are the whole batch's. Saved and scratch bytes are what a plan holds at once.
+#[derive(Serialize)]
+pub(crate) struct Layer {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) parameters: usize,
+    pub(crate) weight_bytes: usize,
+    pub(crate) gradient_bytes: usize,
+    pub(crate) optimizer_bytes: usize,
+    pub(crate) buffer_bytes: usize,
+    pub(crate) output_bytes: usize,
+    pub(crate) saved_bytes: usize,
+    pub(crate) scratch_bytes: usize,
+    pub(crate) plain_saved_bytes: usize,
+    pub(crate) plain_scratch_bytes: usize,
+}
+
+pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> Result<Summary> {
+    let plot = plot.map(crate::plot::create).transpose()?;
+    let (config, source) = (&subject.config, subject.source()?);
+    let (workload, request) = (Workload::new(config, &*source, subject.work()), config.request());
+    let (plan, fits) = match request.plan(&workload) {
+        Ok(plan) => (plan, true),
+        Err(refusal) => {
+            // A plan that does not fit is still worth seeing. A budget that no plan fits is a mistake.
+            let least = workload.peak_bytes(&request.unpinned().smallest(&workload));
+            if measure || config.memory.budget.is_some_and(|budget| budget < least) {
+                return Err(refusal);
+            }
+            log::warn!("a run would be refused: {refusal}");
+            (request.unlimited().plan(&workload)?, false)
+        }
+    };
+    let plain_plan = Plan { strategy: Strategy::Plain, chunk: source.batch(), kept_chunks: 0, ..plan };
+    let (forecast, plain) = (workload.forecast(&plan), workload.forecast(&plain_plan));
+    let mut summary = Summary {
+        model: config.model.kind,
+        input: workload.shape(source.batch()),
+        inference: subject.inference,
+        parameters: workload.parameters(),
+        chosen: Variant::new(plan, &forecast),
+        fits,
+        budget_bytes: config.memory.budget,
+        measured_peak_bytes: None,
+        plain: Variant::new(plain_plan, &plain),
+        layers: plain.layers.iter().map(|layer| Layer::new(subject, layer, &forecast)).collect(),
+    };
+    if measure {
+        summary.measured_peak_bytes = Some(run_once(subject, source, plan)?);
+    }
+    if let Some(file) = plot {
+        file.finish_with(plot::draw(&summary, [&forecast, &plain])?)?;
+    }
+    Ok(summary)
+}
+
+/// The peak RSS after one real step, saving and pictures included.
+fn run_once(subject: &Subject, source: Box<dyn Source>, plan: Plan) -> Result<usize> {
+    let mut config = subject.config.clone();
+    match subject.work() {
+        Work::Infer(part) => {
+            plan.run(|| Evaluator::open(&config, source, plan)?.run(part, &mut |_| Ok(())))?
+        }
+        Work::Train => {
+            config.train = config.train.for_one_step();
+            let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
+            let destination = Destination::Named { path: folder.path().into(), overwrite: false };
+            train::train_as_planned(&config, source, plan, &destination, &mut ())?;
+        }
+    }
+    process::peak_rss().ok_or_else(|| Error::Failed("--measure needs Linux, to read the peak RSS".into()))
+}
+
+impl Variant {
+    fn new(plan: Plan, forecast: &Forecast) -> Self {
+        let peak = forecast.peak();
+        Self {
+            plan,
+            peak_bytes: peak.total(),
+            peak_phase: peak.phase.clone(),
+            peak_layer: peak.layer.clone(),
+            at_peak: Kind::ALL
+                .iter()
+                .zip(peak.bytes)
+                .map(|(kind, bytes)| (kind.name().into(), bytes.into()))
+                .collect(),
+        }
+    }
+}
+
+impl Layer {
+    fn new(subject: &Subject, plain: &LayerUse, chosen: &Forecast) -> Self {
+        let chosen = chosen.layers.iter().find(|layer| layer.name == plain.name).cloned().unwrap_or_default();
+        let trained = if subject.inference { 0 } else { plain.parameters };
+        Self {
+            name: plain.name.clone(),
+            shape: plain.shape.clone(),
+            parameters: plain.parameters,
+            weight_bytes: plain.parameters * FLOAT,
+            gradient_bytes: trained * FLOAT + ParameterGradients::bytes(trained),
+            optimizer_bytes: trained * subject.config.optimizer.state_floats() * FLOAT,
+            buffer_bytes: plain.buffer_bytes,
+            output_bytes: plain.shape.iter().product::<usize>() * FLOAT,
+            saved_bytes: chosen.saved_bytes,
+            scratch_bytes: chosen.scratch_bytes,
+            plain_saved_bytes: plain.saved_bytes,
+            plain_scratch_bytes: plain.scratch_bytes,
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! A run's settings: each component's own, assembled.
+
+use std::path::PathBuf;
+
+use burn::tensor::Device;
+use serde::Serialize;
+
+use super::optimizer::OptimizerConfig;
+use crate::cloud::Geometry;
+use crate::data::{DataConfig, Source, Synthetic};
+use crate::error::{Error, Result};
+use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
+use crate::memory::planner::Request;
+use crate::models::ModelConfig;
+use crate::settings::Settings;
+use crate::size::grouped;
+
+const MOST_STEPS: usize = 10_000_000;
+const MOST_THREADS: usize = 4096;
+/// In one batch. It keeps every predicted size within 64 bits.
+const MOST_VALUES: usize = 1 << 38;
+
+#[derive(Clone, Serialize)]
+pub(crate) struct RunConfig {
+    pub(crate) seed: u64,
+    device: &'static str,
+    pub(crate) threads: Option<usize>,
+    pub(crate) model: ModelConfig,
+    pub(crate) data: DataConfig,
+    pub(crate) memory: MemoryConfig,
+    pub(crate) optimizer: OptimizerConfig,
+    pub(crate) train: TrainConfig,
+}
+
+/// `[train]`.
+#[derive(Clone, Serialize)]
+pub(crate) struct TrainConfig {
+    #[serde(flatten)]
+    length: Length,
+    pub(crate) batch: usize,
+    pub(super) save_every: usize,
+    pub(super) pictures: bool,
+    #[serde(skip)]
+    pub(crate) out: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Length {
+    Steps(usize),
+    Epochs(usize),
+}
+
+impl TrainConfig {
+    fn read(settings: &mut Settings) -> Result<Self> {
+        let lengths =
+            (settings.count("train.steps", 1..=MOST_STEPS)?, settings.count("train.epochs", 1..=MOST_STEPS)?);
+        let typed = ["train.steps", "train.epochs"].map(|key| settings.is_from_command_line(key));
+        let length = match (lengths, typed) {
+            ((steps, None), _) | ((steps, _), [true, false]) => Length::Steps(steps.unwrap_or(200)),
+            ((None, Some(epochs)), _) | ((_, Some(epochs)), [false, true]) => Length::Epochs(epochs),
+            _ => return Err(settings.refuse("train.epochs", "train.steps is set too; keep one of them")),
+        };
+        Ok(Self {
+            length,
+            batch: settings.count("train.batch", 1..=MOST_SAMPLES)?.unwrap_or(32),
+            save_every: settings.count("train.save_every", 1..=MOST_STEPS)?.unwrap_or(100),
+            pictures: settings.flag("train.pictures")?.unwrap_or(true),
+            out: settings.path("train.out")?,
+        })
+    }
+
+    pub(super) fn steps(&self, steps_per_epoch: usize) -> Result<usize> {
+        match self.length {
+            Length::Steps(steps) => Ok(steps),
+            Length::Epochs(epochs) => {
+                epochs.checked_mul(steps_per_epoch).filter(|&steps| steps <= MOST_STEPS).ok_or_else(|| {
+                    Error::Usage(format!(
+                        "train.epochs: {epochs} epochs of {steps_per_epoch} steps are over {} steps",
+                        grouped(MOST_STEPS)
+                    ))
+                })
+            }
+        }
+    }
+
+    pub(crate) fn for_one_step(&self) -> Self {
+        Self { length: Length::Steps(1), ..self.clone() }
+    }
+}
+
+impl RunConfig {
+    pub(crate) fn read(mut settings: Settings) -> Result<Self> {
+        if let Some(device) = settings.text("device")?.filter(|device| !device.eq_ignore_ascii_case("cpu")) {
+            return Err(settings
+                .refuse("device", format!("\"{device}\" is not in this build; the devices here are: cpu")));
+        }
+        let config = Self {
+            seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
+            device: "cpu",
+            threads: settings.count("threads", 1..=MOST_THREADS)?,
+            model: ModelConfig::read(&mut settings)?,
+            data: DataConfig::read(&mut settings)?,
+            memory: MemoryConfig::read(&mut settings)?,
+            optimizer: OptimizerConfig::read(&mut settings)?,
+            train: TrainConfig::read(&mut settings)?,
+        };
+        settings.finish().map(|()| config)
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        Device::flex()
+    }
+
+    pub(crate) fn request(&self) -> Request {
+        Request::on_this_machine(self.memory, self.threads)
+    }
+
+    /// The config's data, or random values in batches of the shape `input`.
+    pub(crate) fn source(&self, input: Option<&[usize]>) -> Result<Box<dyn Source>> {
+        let architecture = &self.model.architecture;
+        let source = match input {
+            Some(shape) => {
+                let refuse =
+                    |expected| Error::Usage(format!("--input: expected {expected}, found {shape:?}"));
+                architecture.check_sample(&shape[1..]).map_err(refuse)?;
+                if shape[0] > MOST_SAMPLES {
+                    return Err(refuse(format!("a batch of at most {}", grouped(MOST_SAMPLES))));
+                }
+                Box::new(Synthetic::new(shape.into(), self.seed))
+            }
+            None => {
+                let check = |shape: &[usize]| architecture.check_sample(shape);
+                self.data.source(self.seed, self.train.batch, architecture.sample_axes(), &check)?
+            }
+        };
+        let (batch, sample) = (source.batch(), source.sample_shape());
+        if sample
+            .iter()
+            .try_fold(batch, |values, &axis| values.checked_mul(axis))
+            .is_none_or(|values| values > MOST_VALUES)
+        {
+            let key = if input.is_some() { "--input" } else { "train.batch" };
+            return Err(Error::Usage(format!(
+                "{key}: {batch} samples of {sample:?} are over 2^38 values; use a smaller batch"
+            )));
+        }
+        Ok(source)
+    }
+
+    /// As TOML that repeats the run from any folder: with the plan's choices, and absolute paths.
+    pub(crate) fn resolved(&self, plan: &Plan) -> Result<String> {
+        let mut config = self.clone();
+        (config.threads, config.memory.strategy, config.memory.chunk) =
+            (Some(plan.threads), Some(plan.strategy), Some(plan.chunk));
+        for path in config.model.weights.iter_mut().chain(config.data.path.iter_mut().flatten()) {
+            *path = std::path::absolute(&path).map_err(Error::reading(path))?;
+        }
+        toml::to_string(&config)
+            .map_err(|error| Error::Usage(format!("cannot write these settings as TOML: {error}")))
+    }
+
+    /// As TOML: what it takes to use the weights again, and nothing about this run or machine.
+    pub(super) fn carried_by_weights(&self) -> String {
+        #[derive(Serialize)]
+        struct Carried {
+            model: ModelConfig,
+            data: Geometry,
+        }
+        let model = ModelConfig { weights: None, ..self.model.clone() };
+        toml::to_string(&Carried { model, data: self.data.geometry }).expect("plain data")
+    }
+}

@@ -1,0 +1,37 @@
+//! The configs that are built into the binary.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+
+const PRESETS: [(&str, &str); 2] = [
+    ("pointcloud.toml", include_str!("../../configs/pointcloud.toml")),
+    ("pointcloud-full.toml", include_str!("../../configs/pointcloud-full.toml")),
+];
+
+/// The file name and text of the preset called `name`, with or without `.toml`.
+pub(crate) fn find(name: &Path) -> Result<(&'static str, &'static str)> {
+    let is_named =
+        |(file, _): &(&str, &str)| name == Path::new(file) || name == Path::new(file).with_extension("");
+    PRESETS.into_iter().find(is_named).ok_or_else(|| {
+        Error::file(
+            name,
+            format_args!(
+                "no such file or preset; the presets are {}",
+                PRESETS.map(|(file, _)| file).join(", ")
+            ),
+        )
+    })
+}
+
+/// `--config`: a file if there is one, else a preset.
+pub(crate) fn settings(config: &Path) -> Result<Settings> {
+    if config.exists() && !config.is_dir() {
+        log::info!("config: the file {}", config.display());
+        return Settings::from_file(config);
+    }
+    let (name, text) = find(config)?;
+    log::info!("config: the built-in preset {name}");
+    Settings::from_text(Path::new(name), text)
+}
