@@ -1,5 +1,6 @@
 //! What the fused ops allocate. Scratch sizes come from the kernels' own functions.
 
+use super::stock::matmul_scratch;
 use super::tape::{Op, Tape, Value};
 use crate::ops::chamfer;
 use crate::ops::point_mlp::{LayerShape, Reduce, Topology, backward_scratch_bytes, forward_scratch_bytes};
@@ -44,7 +45,7 @@ impl Tape {
             saves_inputs: true,
             saves: topology.weight_count() * FLOAT,
             forward_scratch: forward_scratch_bytes(&topology, 1, 1),
-            backward_scratch: backward_scratch_bytes(&topology, 1, 1).max(2 * parameters * FLOAT),
+            backward_scratch: backward_scratch_bytes(&topology, 1, 1).max(3 * parameters * FLOAT),
             ..Op::default()
         };
         self.apply(layer, vec![shared], op)
@@ -63,7 +64,7 @@ impl Tape {
             },
             false => Op {
                 saves: both + sets * m * size_of::<i64>(),
-                forward_scratch: sets * n * m * FLOAT + 2 * both,
+                forward_scratch: sets * n * m * FLOAT + matmul_scratch(sets * n, a.width(), m) + 2 * both,
                 backward_scratch: 3 * both,
                 ..Op::default()
             },

@@ -75,6 +75,7 @@ impl Plan {
 
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        super::process::settle_floor();
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads).build();
         let failed =
             |error| crate::error::Error::Failed(format!("cannot start {} threads: {error}", self.threads));

@@ -1,13 +1,19 @@
 //! What Burn's own layers allocate on Flex, as read in the source of Burn 0.22.1. Channels are last.
 
 use super::tape::{InputGradients, Op, Tape, Value};
-use crate::size::{FLOAT, KIB};
+use crate::size::FLOAT;
 
-/// The most terms that the `gemm` crate sums in one block, and the most rows that it packs a thread.
+/// The most terms that the `gemm` crate sums in one block.
 const GEMM_DEPTH: usize = 1024;
-const GEMM_ROWS: usize = 512;
-/// With more outputs than this it also packs a block of the input.
-const GEMM_PACKS_INPUT_ABOVE: usize = 2048;
+
+/// For `[rows, depth]` by `[depth, columns]`. Flex makes an empty tensor as bytes and then copies them
+/// to align them, so the output exists twice before `gemm` packs a block of each operand.
+pub(super) fn matmul_scratch(rows: usize, depth: usize, columns: usize) -> usize {
+    // The rows are packed only if they are transposed, which makes them a layer's inputs, or if the
+    // columns are so many that the output's copy is larger anyway.
+    let packed = depth.min(GEMM_DEPTH) * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64);
+    (rows * columns).max(packed) * FLOAT
+}
 
 /// The packing buffers that stay with the threads once they have run Burn's matmul.
 pub(crate) fn matmul_residue(threads: usize) -> usize {
@@ -18,17 +24,13 @@ impl Tape {
     pub(crate) fn linear(&mut self, layer: &str, input: Value, outputs: usize) -> Value {
         let (inputs, shape) = (input.width(), input.widened(outputs));
         let rows = input.bytes() / FLOAT / inputs;
-        let packed = |depth: usize, width: usize| depth.min(GEMM_DEPTH) * width.next_multiple_of(64) * FLOAT;
-        let packed_input =
-            |depth, width| if width > GEMM_PACKS_INPUT_ABOVE { packed(depth, rows.min(64 * KIB)) } else { 0 };
         let op = Op {
             shape,
             parameters: (inputs + 1) * outputs,
             saves_inputs: true,
-            forward_scratch: packed(inputs, outputs.min(2 * GEMM_ROWS)).max(packed_input(inputs, outputs)),
-            backward_scratch: packed(rows, inputs)
-                .max(packed(outputs, inputs))
-                .max(packed_input(outputs, inputs)),
+            forward_scratch: matmul_scratch(rows, inputs, outputs),
+            backward_scratch: matmul_scratch(rows, outputs, inputs)
+                .max(matmul_scratch(inputs, rows, outputs)),
             ..Op::default()
         };
         self.apply(layer, vec![input], op)
@@ -52,7 +54,7 @@ impl Tape {
             buffer_bytes: 2 * input.width() * FLOAT + size_of::<u64>(),
             in_place: true,
             saves_inputs: true,
-            forward_scratch: if own_statistics { 2 * input.bytes() } else { 0 },
+            forward_scratch: if own_statistics { input.bytes() } else { 0 },
             backward_scratch: if own_statistics { 3 * input.bytes() } else { input.bytes() },
             input_gradients: InputGradients::InPlace,
             ..Op::default()
@@ -64,7 +66,9 @@ impl Tape {
     pub(crate) fn max(&mut self, layer: &str, input: Value) -> Value {
         let shape = vec![input.shape[0], input.width()];
         let saves = shape[0] * shape[1] * size_of::<i64>();
-        self.apply(layer, vec![input], Op { shape, saves, ..Op::default() })
+        // The zeros that the gradient is scattered into are copied like any empty tensor.
+        let backward_scratch = input.bytes();
+        self.apply(layer, vec![input], Op { shape, saves, backward_scratch, ..Op::default() })
     }
 
     /// Along the last axis, to `shape`. An input with fewer axes is broadcast, which copies it once.
