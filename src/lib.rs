@@ -17,6 +17,7 @@ mod cloud;
 mod data;
 mod error;
 mod formats;
+mod heat_map;
 mod interrupt;
 mod plot;
 mod random;

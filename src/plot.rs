@@ -1,4 +1,4 @@
-//! What all pictures share. They are SVG, which needs no fonts in the binary.
+//! What all pictures share.
 
 use std::path::Path;
 
@@ -22,37 +22,81 @@ pub(crate) const PALETTE: [RGBColor; 7] = [
     RGBColor(153, 153, 153),
 ];
 
-pub(crate) type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
-pub(crate) type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+pub(crate) type Canvas<B> = DrawingArea<B, Shift>;
+pub(crate) type Drawn<B> = Result<(), DrawingAreaErrorKind<<B as DrawingBackend>::ErrorType>>;
 
-pub(crate) fn svg(size: (u32, u32), title: &str, draw: impl FnOnce(&Canvas) -> Drawn) -> Result<String> {
-    let mut text = String::new();
-    let root = SVGBackend::with_string(&mut text, size).into_drawing_area();
-    let drawn = root
-        .fill(&WHITE)
-        .and_then(|()| draw(&root.margin(8, 0, 0, 0).titled(title, (FONT, 20))?))
-        .and_then(|()| root.present());
-    drop(root);
-    drawn.map(|()| text).map_err(|error| Error::Failed(format!("cannot draw a picture: {error}")))
+pub(crate) trait Figure {
+    fn size(&self) -> (u32, u32);
+    fn title(&self) -> String;
+    fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B>;
+
+    fn to_svg(&self) -> Result<String> {
+        let mut text = String::new();
+        render(self, SVGBackend::with_string(&mut text, self.size())).map(|()| text)
+    }
 }
 
-/// The peak of drawing so many dots: the text, and its copy when it last doubles.
-pub(crate) fn bytes(dots: usize) -> usize {
-    3 * (128 * KIB + 100 * dots)
+fn render<B: DrawingBackend>(figure: &(impl Figure + ?Sized), backend: B) -> Result<()> {
+    // The font is built in, so that pictures do not depend on what the machine has installed.
+    plotters::style::register_font(FONT, FontStyle::Normal, dejavu::sans_condensed::regular())
+        .map_err(|_| failed("the font is damaged"))?;
+    let root = backend.into_drawing_area();
+    root.fill(&WHITE).map_err(failed)?;
+    figure
+        .draw(&root.margin(8, 0, 0, 0).titled(&figure.title(), (FONT, 22)).map_err(failed)?)
+        .map_err(failed)?;
+    root.present().map_err(failed)
+}
+
+fn failed(problem: impl std::fmt::Display) -> Error {
+    Error::Failed(format!("cannot draw a picture: {problem}"))
+}
+
+/// `pixels` are RGB.
+pub(crate) fn png((width, height): (u32, u32), pixels: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut encoder = png::Encoder::new(&mut bytes, width, height);
+    encoder.set_color(png::ColorType::Rgb);
+    let mut writer = encoder.write_header().map_err(failed)?;
+    writer.write_image_data(pixels).and_then(|()| writer.finish()).map_err(failed)?;
+    Ok(bytes)
 }
 
 /// The destination of `--plot`, checked before any work.
-pub(crate) fn create(path: &Path) -> Result<AtomicFile> {
-    if !has_extension(path, "svg") {
-        return Err(Error::file(path, "plots are written as SVG; end the name in .svg"));
+pub(crate) struct PlotFile {
+    file: AtomicFile,
+    is_png: bool,
+}
+
+impl PlotFile {
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        let is_png = has_extension(path, "png");
+        if !is_png && !has_extension(path, "svg") {
+            return Err(Error::file(path, "a plot is SVG or PNG; end the name in .svg or .png"));
+        }
+        Ok(Self { file: AtomicFile::create(path)?, is_png })
     }
-    AtomicFile::create(path)
+
+    pub(crate) fn write(self, figure: &impl Figure) -> Result<()> {
+        if !self.is_png {
+            return self.file.finish_with(figure.to_svg()?);
+        }
+        let size = figure.size();
+        let mut pixels = vec![0; 3 * size.0 as usize * size.1 as usize];
+        render(figure, BitMapBackend::with_buffer(&mut pixels, size))?;
+        self.file.finish_with(png(size, &pixels)?)
+    }
+}
+
+/// The peak of drawing so many dots as SVG: the text, and its copy when it last doubles.
+pub(crate) fn svg_bytes(dots: usize) -> usize {
+    3 * (128 * KIB + 100 * dots)
 }
 
 /// A chart that fills the canvas, with room for both axes.
-pub(crate) fn chart<'a, 'b, 'c>(canvas: &'a Canvas<'c>) -> ChartBuilder<'a, 'b, SVGBackend<'c>> {
+pub(crate) fn chart<'a, 'b, B: DrawingBackend>(canvas: &'a Canvas<B>) -> ChartBuilder<'a, 'b, B> {
     let mut chart = ChartBuilder::on(canvas);
-    chart.margin(16).x_label_area_size(44).y_label_area_size(76);
+    chart.margin(16).x_label_area_size(48).y_label_area_size(76);
     chart
 }
 

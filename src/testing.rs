@@ -1,6 +1,6 @@
 //! Helpers shared by the unit tests.
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Gradients, Tensor, TensorData};
 
 use crate::random::{Key, Purpose};
 
@@ -40,4 +40,34 @@ pub(crate) fn assert_close<T: Copy + Into<f64>>(found: &[T], expected: &[T], tol
 
 pub(crate) fn with_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}
+
+/// Whole numbers full of ties, with some `-inf` and a rare NaN.
+pub(crate) fn awkward_numbers(seed: u64, count: usize) -> Vec<f32> {
+    let awkward = |draw: f32| match draw {
+        ..-0.7 => f32::NEG_INFINITY,
+        0.99.. => f32::NAN,
+        _ => (draw * 5.0).round() - 3.0,
+    };
+    uniform(seed, count).into_iter().map(awkward).collect()
+}
+
+/// Goes back from `output` with whole numbers as its gradient.
+pub(crate) fn weighted_backward<const D: usize>(output: Tensor<D>, seed: u64) -> Gradients {
+    let weights = TensorData::new(whole_numbers(!seed, output.shape().num_elements()), output.dims());
+    (output.cast(DType::F32) * Tensor::from_data(weights, &Device::flex())).backward()
+}
+
+/// Zeros if the leaf got none.
+pub(crate) fn gradient<const D: usize>(leaf: &Tensor<D>, gradients: &Gradients) -> Vec<f32> {
+    values(leaf.grad(gradients).unwrap_or_else(|| leaf.zeros_like()))
+}
+
+/// Equal values, with NaN in the same places only.
+#[track_caller]
+pub(crate) fn assert_same(found: &[f32], expected: &[f32]) {
+    assert_eq!(found.len(), expected.len());
+    if let Some(at) = found.iter().zip(expected).position(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
+        panic!("element {at} of {} is {}, expected {}", found.len(), found[at], expected[at]);
+    }
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 
+use super::array_arguments::{MaxArguments, WindowCountArguments};
 use crate::error::Result;
 use crate::memory::plan::{MOST_SAMPLES, Strategy};
 use crate::models::Part;
@@ -124,6 +125,14 @@ pub(super) enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
+    /// Take the element-wise max of many .npy files, or of one along its first axis
+    #[command(after_help = "Example: leanburn max maps/*.npy --out max.npy --argmax which.npy")]
+    Max(MaxArguments),
+    /// Count, in every window of a 0/1 array, the channels that hold a one
+    #[command(
+        after_help = "Example: leanburn window-count mask.npy --window 40x40 --out counts.npy --png counts.png"
+    )]
+    WindowCount(WindowCountArguments),
 }
 
 #[derive(Args)]
@@ -202,12 +211,12 @@ fn shape(text: &str) -> Result<Shape, String> {
         .map(Shape)
 }
 
-fn count(text: &str) -> Result<usize, String> {
+pub(super) fn count(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (1..=MOST_SAMPLES).contains(count));
     count
         .ok_or_else(|| format!("expected a whole number from 1 to {}, found `{text}`", grouped(MOST_SAMPLES)))
 }
 
-fn choice<T: Choice>(text: &str) -> Result<T, String> {
+pub(super) fn choice<T: Choice>(text: &str) -> Result<T, String> {
     T::named(text).ok_or_else(|| format!("expected one of {}", T::names()))
 }

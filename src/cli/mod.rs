@@ -1,6 +1,7 @@
 //! The command line: arguments and display only.
 
 mod arguments;
+mod array_arguments;
 mod console;
 mod text;
 
@@ -108,6 +109,8 @@ fn execute(command: Command) -> Result<Reply> {
             let config = infer::model_config(&model, file, overrides.read()?)?;
             Reply::new(infer::infer(&config, part, &input, &out)?, text::array)
         }
+        Command::Max(arguments) => Reply::new(arguments.run()?, text::array),
+        Command::WindowCount(arguments) => Reply::new(arguments.run()?, text::array),
         Command::Patches { scan, out, count, config, overrides } => {
             let config = overrides.over(config.as_deref())?;
             Reply::new(

@@ -35,7 +35,16 @@ pub(super) fn training(report: &Report) -> String {
 
 pub(super) fn array(report: &ArrayReport) -> String {
     let (seconds, peak) = (short(report.seconds), peak(report.peak_rss_bytes));
-    format!("wrote {:?} to {} in {seconds} s; peak RSS {peak}", report.shape, report.out.display())
+    let picture = report.picture.as_ref().map_or(String::new(), |picture| {
+        let [low, high] = picture.png_range;
+        format!(
+            "\nwrote {}, from {} in dark blue to {} in yellow",
+            picture.png.display(),
+            low as f32,
+            high as f32
+        )
+    });
+    format!("wrote {:?} to {} in {seconds} s; peak RSS {peak}{picture}", report.shape, report.out.display())
 }
 
 pub(super) fn summary(summary: &Summary) -> String {

@@ -78,7 +78,7 @@ impl Arrays {
     /// Sample `index` of `file`, in row-major order.
     fn read(&self, file: &NpyFile, reader: &mut NpyReader, index: usize, sample: &mut [f32]) -> Result<()> {
         if !file.fortran_order {
-            return reader.read_floats(index * sample.len(), sample);
+            return reader.read_as(index * sample.len(), sample);
         }
         let strides = file.strides();
         for (element, value) in (index * sample.len()..).zip(sample) {
@@ -86,7 +86,7 @@ impl Arrays {
                 (rest / axis, position + rest % axis * stride)
             };
             let (_, position) = file.shape.iter().zip(&strides).rev().fold((element, 0), step);
-            reader.read_floats(position, std::slice::from_mut(value))?;
+            reader.read_as(position, std::slice::from_mut(value))?;
         }
         Ok(())
     }
@@ -116,12 +116,12 @@ impl Source for Arrays {
     }
 
     fn open(&mut self, _: &Plan) -> Result<()> {
-        let mut buffer = vec![0.0; BUFFER_BYTES / FLOAT];
+        let mut buffer = vec![0.0f32; BUFFER_BYTES / FLOAT];
         for (_, file) in &self.files {
             let mut reader = file.reader()?;
             for start in (0..file.len()).step_by(buffer.len()) {
                 let count = buffer.len().min(file.len() - start);
-                reader.read_floats(start, &mut buffer[..count])?;
+                reader.read_as(start, &mut buffer[..count])?;
                 if let Some(bad) = buffer[..count].iter().position(|value| !value.is_finite()) {
                     let found = format!("it holds {} at {:?}", buffer[bad], file.index_of(start + bad));
                     return Err(Error::file(

@@ -52,22 +52,58 @@ impl Element {
         with_element!(self, T => T::decode(bytes, big_endian).widen())
     }
 
-    /// As many elements as `values` has room for.
-    pub(crate) fn decode_into(self, bytes: &[u8], big_endian: bool, values: &mut [f32]) {
-        with_element!(self, T => for (value, bytes) in values.iter_mut().zip(bytes.chunks_exact(size_of::<T>())) {
-            *value = T::decode(bytes, big_endian).widen() as f32;
-        });
+    /// As many elements as `values` has room for, each rounded to `T`.
+    pub(crate) fn decode_into<T: Number>(self, bytes: &[u8], big_endian: bool, values: &mut [T]) {
+        if self == T::ELEMENT {
+            // The way through f64 would round 64-bit integers.
+            let elements = bytes.chunks_exact(size_of::<T>());
+            return values
+                .iter_mut()
+                .zip(elements)
+                .for_each(|(value, bytes)| *value = T::decode(bytes, big_endian));
+        }
+        for (value, bytes) in values.iter_mut().zip(bytes.chunks_exact(self.size())) {
+            *value = T::narrow(self.decode(bytes, big_endian));
+        }
+    }
+
+    /// The narrowest type that holds all these types' values, else f64: NumPy's rule.
+    pub(crate) fn common(elements: impl Iterator<Item = Self> + Clone) -> Self {
+        use Element::*;
+        // Bits of magnitude that it counts exactly, and whether it has a sign and fractions.
+        let reach = |element: Self| match element {
+            Bool => (1, false, false),
+            U8 | U16 | U32 | U64 => (8 * element.size(), false, false),
+            I8 | I16 | I32 | I64 => (8 * element.size() - 1, true, false),
+            Bf16 => (8, true, true),
+            F16 => (11, true, true),
+            F32 => (24, true, true),
+            F64 => (53, true, true),
+        };
+        let holds = |wide: &Self| {
+            let wide = reach(*wide);
+            elements.clone().map(reach).all(|own| own.0 <= wide.0 && own.1 <= wide.1 && own.2 <= wide.2)
+        };
+        [Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, F32].into_iter().find(holds).unwrap_or(F64)
     }
 }
 
 pub(crate) trait Number: bytemuck::Pod + PartialOrd + Send + Sync {
+    const ELEMENT: Element;
+    /// What no value is less than.
+    const LOWEST: Self;
+
     fn decode(bytes: &[u8], big_endian: bool) -> Self;
     fn widen(self) -> f64;
+    fn narrow(value: f64) -> Self;
 }
 
 macro_rules! numbers {
-    ($($type:ty),* => $widen:expr) => {$(
+    ($($type:ty = $element:ident),*; $lowest:ident, $widen:expr, $narrow:expr) => {$(
         impl Number for $type {
+            const ELEMENT: Element = Element::$element;
+            const LOWEST: Self = Self::$lowest;
+
             #[inline(always)]
             fn decode(bytes: &[u8], big_endian: bool) -> Self {
                 let bytes = *bytes.first_chunk().expect("a whole element");
@@ -78,9 +114,37 @@ macro_rules! numbers {
             fn widen(self) -> f64 {
                 $widen(self)
             }
+
+            #[inline(always)]
+            fn narrow(value: f64) -> Self {
+                $narrow(value)
+            }
         }
     )*};
 }
 
-numbers!(i8, i16, i32, u8, u16, u32, f16, bf16, f32, f64 => f64::from);
-numbers!(i64, u64 => |value| value as f64);
+numbers!(i8 = I8, i16 = I16, i32 = I32, i64 = I64, u8 = U8, u16 = U16, u32 = U32, u64 = U64;
+    MIN, |value| value as f64, |value| value as Self);
+numbers!(f32 = F32, f64 = F64; NEG_INFINITY, f64::from, |value| value as Self);
+numbers!(f16 = F16, bf16 = Bf16; NEG_INFINITY, f64::from, Self::from_f64);
+
+#[cfg(test)]
+mod tests {
+    use super::Element::{self, *};
+
+    #[test]
+    fn common_types_are_numpys() {
+        for (a, b, common) in [
+            (Bool, Bool, Bool),
+            (U8, I8, I16),
+            (U8, F16, F16),
+            (I16, F16, F32),
+            (I32, F32, F64),
+            (U32, I8, I64),
+            (U64, I8, F64),
+            (U64, Bool, U64),
+        ] {
+            assert_eq!(Element::common([a, b].into_iter()), common);
+        }
+    }
+}

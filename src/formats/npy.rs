@@ -8,7 +8,7 @@ use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
 use super::BUFFER_BYTES;
 use super::atomic::AtomicFile;
-use super::element::Element;
+use super::element::{Element, Number};
 use crate::error::{Error, Result};
 
 /// NumPy writes about a hundred bytes, and by default reads no more than this.
@@ -36,7 +36,7 @@ pub(crate) struct NpyFile {
     pub(crate) path: PathBuf,
     pub(crate) shape: Vec<usize>,
     pub(crate) element: Element,
-    pub(crate) big_endian: bool,
+    big_endian: bool,
     pub(crate) fortran_order: bool,
     data_start: u64,
 }
@@ -82,17 +82,25 @@ impl NpyFile {
         strides.iter().zip(&self.shape).map(|(stride, axis)| position / stride % axis).collect()
     }
 
-    /// In elements.
     pub(crate) fn strides(&self) -> Vec<usize> {
-        let faster =
-            |axis: usize| if self.fortran_order { &self.shape[..axis] } else { &self.shape[axis + 1..] };
-        (0..self.shape.len()).map(|axis| faster(axis).iter().product()).collect()
+        strides(&self.shape, self.fortran_order)
+    }
+
+    /// Whether its bytes are in the other order than this machine's.
+    pub(crate) fn is_swapped(&self) -> bool {
+        self.big_endian != cfg!(target_endian = "big")
     }
 
     pub(crate) fn reader(&self) -> Result<NpyReader<'_>> {
         let file = File::open(&self.path).map_err(Error::reading(&self.path))?;
         Ok(NpyReader { header: self, file, buffer: Vec::new() })
     }
+}
+
+/// In elements.
+pub(crate) fn strides(shape: &[usize], fortran_order: bool) -> Vec<usize> {
+    let faster = |axis: usize| if fortran_order { &shape[..axis] } else { &shape[axis + 1..] };
+    (0..shape.len()).map(|axis| faster(axis).iter().product()).collect()
 }
 
 /// Where the data starts, if `start` is long enough to say.
@@ -142,8 +150,12 @@ impl NpyReader<'_> {
         read.map_err(Error::reading(&self.header.path))
     }
 
-    pub(crate) fn read_floats(&mut self, mut position: usize, values: &mut [f32]) -> Result<()> {
+    /// Fills `values` with elements, converted if they are of another type.
+    pub(crate) fn read_as<T: Number>(&mut self, mut position: usize, values: &mut [T]) -> Result<()> {
         let NpyFile { element, big_endian, .. } = *self.header;
+        if element == T::ELEMENT && !self.header.is_swapped() {
+            return self.read_bytes(position, bytemuck::cast_slice_mut(values));
+        }
         let mut buffer = std::mem::take(&mut self.buffer);
         for values in values.chunks_mut(BUFFER_BYTES / element.size()) {
             buffer.resize(values.len() * element.size(), 0);
@@ -194,8 +206,8 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         let header = NpyFile::open(file.path())?;
-        let mut values = vec![0.0; header.len()];
-        header.reader()?.read_floats(0, &mut values)?;
+        let mut values = vec![0.0f32; header.len()];
+        header.reader()?.read_as(0, &mut values)?;
         Ok((header, values))
     }
 

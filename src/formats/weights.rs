@@ -103,7 +103,7 @@ impl WeightsFile {
                 ));
             }
         };
-        let (mut values, mut buffer) = (vec![0.0; info.shape.iter().product()], vec![0; BUFFER_BYTES]);
+        let (mut values, mut buffer) = (vec![0.0f32; info.shape.iter().product()], vec![0; BUFFER_BYTES]);
         let start = SeekFrom::Start(self.data_start + info.data_offsets.0 as u64);
         self.file.seek(start).map_err(Error::reading(&self.path))?;
         for values in values.chunks_mut(BUFFER_BYTES / element.size()) {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::settings::{Choice, Settings};
 
 /// Samples in a batch or a chunk.
@@ -76,11 +76,13 @@ impl Plan {
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         super::process::settle_floor();
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads).build();
-        let failed =
-            |error| crate::error::Error::Failed(format!("cannot start {} threads: {error}", self.threads));
-        pool.map_err(failed)?.install(work)
+        on_threads(self.threads, work)
     }
+}
+
+pub(crate) fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    pool.map_err(|error| Error::Failed(format!("cannot start {threads} threads: {error}")))?.install(work)
 }
 
 impl std::fmt::Display for Plan {

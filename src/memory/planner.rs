@@ -3,6 +3,7 @@
 use std::iter::successors;
 
 use super::plan::{MemoryConfig, Plan, Strategy};
+use super::process;
 use crate::error::{Error, Result};
 use crate::size::MIB;
 
@@ -32,7 +33,11 @@ pub(crate) struct Request {
 impl Request {
     pub(crate) fn on_this_machine(memory: MemoryConfig, threads: Option<usize>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { memory, threads, cores, available: super::process::available() }
+        Self { memory, threads, cores, available: process::available() }
+    }
+
+    pub(crate) fn most_threads(&self) -> usize {
+        self.threads.unwrap_or(self.cores)
     }
 
     /// With nothing fixed but the budget.
@@ -55,11 +60,7 @@ impl Request {
         let limit = budget.min(available);
         let candidates = self.candidates(job);
         let Some(mut plan) = candidates.into_iter().find(|plan| job.peak_bytes(plan) <= limit) else {
-            let limit_name = if budget <= available {
-                "memory.budget"
-            } else {
-                "the free memory of this machine or its cgroup"
-            };
+            let limit_name = if budget <= available { "memory.budget" } else { process::AVAILABLE };
             let needed = job.peak_bytes(&self.smallest(job)).next_multiple_of(MIB);
             return Err(Error::Budget {
                 needed,
@@ -90,7 +91,7 @@ impl Request {
 
     /// Fastest first.
     fn candidates(&self, job: &impl Job) -> Vec<Plan> {
-        let (samples, most_threads) = (job.samples(), self.threads.unwrap_or(self.cores));
+        let (samples, most_threads) = (job.samples(), self.most_threads());
         let fewer =
             |threads: &usize| (*threads > 1 && self.threads.is_none()).then(|| threads - threads.div_ceil(8));
         let mut plans = Vec::new();

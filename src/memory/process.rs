@@ -76,6 +76,9 @@ fn mapped_files(maps: &str) -> Vec<Range<usize>> {
     maps.lines().filter_map(addresses).collect()
 }
 
+/// [`available`] in a message.
+pub(crate) const AVAILABLE: &str = "the free memory of this machine or its cgroup";
+
 /// The RSS that this process could reach, within the machine and every cgroup above it.
 pub(crate) fn available() -> Option<usize> {
     let machine = field("/proc/meminfo", "MemAvailable:")? * KIB;

@@ -4,8 +4,19 @@
 //! all threads of rayon's current pool. The thread count never changes a result.
 
 pub(crate) mod chamfer;
+mod custom_gradient;
+mod error;
 mod graph;
 pub(crate) mod kernel;
+mod masked_max;
 pub(crate) mod point_mlp;
+mod sliding_max;
+mod stream_max;
+pub(crate) mod window_count;
 
 pub use chamfer::chamfer;
+pub use error::OpError;
+pub use masked_max::masked_max;
+pub use sliding_max::sliding_max;
+pub use stream_max::{list_max, recomputed_max, stream_max};
+pub use window_count::{Count, MaskTensor, window_count};

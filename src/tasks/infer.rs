@@ -46,13 +46,7 @@ pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Sett
 
 pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &Path) -> Result<ArrayReport> {
     let (start, architecture) = (Instant::now(), &config.model.architecture);
-    config
-        .model
-        .weights
-        .iter()
-        .map(AsRef::as_ref)
-        .chain([input])
-        .try_for_each(|input| super::check_apart(input, out))?;
+    super::check_apart(config.model.weights.as_deref().into_iter().chain([input]), [Some(out)])?;
     let part = part.unwrap_or(architecture.default_part());
     let arrays = Arrays::in_order(&[input.into()], architecture.sample_axes(), &|shape| {
         architecture.check_sample(shape)

@@ -3,8 +3,10 @@
 pub(crate) mod bench;
 pub(crate) mod infer;
 pub(crate) mod init;
+pub(crate) mod max;
 pub(crate) mod patches;
 pub(crate) mod summary;
+pub(crate) mod window_count;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -13,6 +15,7 @@ use serde::Serialize;
 
 use crate::data::Source;
 use crate::error::{Error, Result};
+use crate::heat_map::HeatMap;
 use crate::memory::process;
 use crate::models::Work;
 use crate::train::RunConfig;
@@ -24,6 +27,15 @@ pub(crate) struct ArrayReport {
     pub(crate) seconds: f64,
     pub(crate) peak_rss_bytes: Option<usize>,
     pub(crate) out: PathBuf,
+    #[serde(flatten)]
+    pub(crate) picture: Option<Picture>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Picture {
+    pub(crate) png: PathBuf,
+    /// The values at the two ends of its colours.
+    pub(crate) png_range: [f64; 2],
 }
 
 impl ArrayReport {
@@ -33,7 +45,17 @@ impl ArrayReport {
             seconds: start.elapsed().as_secs_f64(),
             peak_rss_bytes: process::peak_rss(),
             out: out.into(),
+            picture: None,
         }
+    }
+
+    fn with_picture(self, heat_map: Option<HeatMap>, path: Option<&Path>) -> Result<Self> {
+        let picture = heat_map
+            .map(HeatMap::commit)
+            .transpose()?
+            .zip(path)
+            .map(|(png_range, path)| Picture { png: path.into(), png_range });
+        Ok(Self { picture, peak_rss_bytes: process::peak_rss(), ..self })
     }
 }
 
@@ -56,12 +78,19 @@ impl Subject {
     }
 }
 
-/// Refuses to write over an input: the rename would replace it for good.
-fn check_apart(input: &Path, out: &Path) -> Result<()> {
-    match (input.canonicalize(), out.canonicalize()) {
-        (Ok(input), Ok(same)) if input == same => {
-            Err(Error::file(out, "this is also an input; name another output"))
+/// Refuses an output that is also an input or another output, since one would replace the other for good.
+fn check_apart<'a, const N: usize>(
+    inputs: impl IntoIterator<Item = &'a Path>,
+    outputs: [Option<&Path>; N],
+) -> Result<()> {
+    let identity =
+        |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or(path.into());
+    let mut taken: Vec<_> = inputs.into_iter().map(identity).collect();
+    for output in outputs.into_iter().flatten() {
+        if taken.contains(&identity(output)) {
+            return Err(Error::file(output, "this is also an input or another output; name another file"));
         }
-        _ => Ok(()),
+        taken.push(identity(output));
     }
+    Ok(())
 }

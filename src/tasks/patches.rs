@@ -18,7 +18,7 @@ use crate::train::RunConfig;
 /// `[count, points, 4]` from a scan, which are the first step's batch. A folder adds an axis of scans.
 pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path) -> Result<ArrayReport> {
     let start = Instant::now();
-    super::check_apart(scan, out)?;
+    super::check_apart([scan], [Some(out)])?;
     let mut scans = DataConfig { path: Some(vec![scan.into()]), ..config.data }.scans(config.seed, count)?;
     let memory = MemoryConfig { budget: config.memory.budget, ..MemoryConfig::default() };
     let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;

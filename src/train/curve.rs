@@ -2,8 +2,7 @@
 
 use plotters::prelude::*;
 
-use crate::error::Result;
-use crate::plot::{self, PALETTE};
+use crate::plot::{self, Canvas, Drawn, FONT, Figure, PALETTE};
 
 const MOST_POINTS: usize = 1000;
 
@@ -14,7 +13,7 @@ pub(super) struct Curve {
 }
 
 pub(super) fn drawing_bytes() -> usize {
-    plot::bytes(MOST_POINTS)
+    plot::svg_bytes(MOST_POINTS)
 }
 
 impl Curve {
@@ -31,33 +30,43 @@ impl Curve {
             None => self.points.push((step, loss, 1)),
         }
     }
+}
 
-    /// On a log scale, where a loss of zero lies on the floor.
-    pub(super) fn draw(&self) -> Result<String> {
-        let points =
-            self.points.iter().map(|&(step, sum, count)| (step as f64, (sum / count as f64).max(1e-12)));
-        let (low, high) =
-            points.clone().fold((f64::MAX, 0.0f64), |(low, high), (_, loss)| (low.min(loss), high.max(loss)));
-        // Floats, because plotters never finishes an integer axis that has no light lines.
-        let steps = self.points.last().map_or(0, |point| point.0).max(10) as f64;
-        let title = match self.steps_per_point {
+impl Figure for Curve {
+    fn size(&self) -> (u32, u32) {
+        (900, 480)
+    }
+
+    fn title(&self) -> String {
+        match self.steps_per_point {
             1 => "Training loss".into(),
             steps => format!("Training loss, mean of {steps} steps"),
-        };
-        plot::svg((900, 480), &title, |canvas| {
-            let mut chart = plot::chart(canvas)
-                .build_cartesian_2d(0.0..steps * 1.01, (low / 1.5..high * 1.5).log_scale())?;
-            chart
-                .configure_mesh()
-                .max_light_lines(0)
-                .x_desc("step")
-                .x_label_formatter(&|step| format!("{step:.0}"))
-                .y_desc("loss")
-                .y_label_formatter(&|loss| plot::short(*loss))
-                .draw()?;
-            let dots = if self.points.len() < 50 { 3 } else { 0 };
-            chart.draw_series(LineSeries::new(points, PALETTE[0].filled()).point_size(dots))?;
-            Ok(())
-        })
+        }
+    }
+
+    /// Both axes are plain floats to plotters: it never finishes an integer axis without light lines,
+    /// and leaves a logarithmic one blank within a decade.
+    fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B> {
+        let points = self
+            .points
+            .iter()
+            .map(|&(step, sum, count)| (step as f64, (sum / count as f64).max(1e-12).log10()));
+        let (low, high) = points
+            .clone()
+            .fold((f64::MAX, f64::MIN), |(low, high), (_, loss)| (low.min(loss), high.max(loss)));
+        let steps = self.points.last().map_or(0, |point| point.0).max(10) as f64;
+        let mut chart = plot::chart(canvas).build_cartesian_2d(0.0..steps * 1.01, low - 0.1..high + 0.1)?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .bold_line_style(BLACK.mix(0.08))
+            .label_style((FONT, 15))
+            .x_desc("step")
+            .x_label_formatter(&|step| format!("{step:.0}"))
+            .y_desc("loss, on a log scale")
+            .y_label_formatter(&|power| plot::short(10f64.powf(*power)))
+            .draw()?;
+        let dots = if self.points.len() < 50 { 3 } else { 0 };
+        chart.draw_series(LineSeries::new(points, PALETTE[0].filled()).point_size(dots)).map(drop)
     }
 }

@@ -26,6 +26,7 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Job;
 use crate::memory::process;
 use crate::models::Work;
+use crate::plot::Figure;
 use crate::size::{Bytes, counted};
 
 /// A line of `metrics.jsonl`.
@@ -200,7 +201,7 @@ impl Run<'_> {
     fn save_with_pictures(&mut self) -> Result<()> {
         self.save_weights()?;
         if self.config.train.pictures {
-            self.folder.write("loss.svg", &self.curve.draw()?)?;
+            self.folder.write("loss.svg", &self.curve.to_svg()?)?;
             let preview = self.session.preview()?;
             self.folder.write(preview.file_name, &preview.picture)?;
             if preview.figures.iter().any(|(_, value)| !value.is_finite()) {

@@ -1,6 +1,6 @@
 //! `[patches, 512]` to `[patches, grid², 4]`, by folding a sheet over the unit square twice.
 
-use burn::module::Module;
+use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::activation::relu;
 use burn::tensor::{Device, Tensor, TensorData};
@@ -30,10 +30,17 @@ impl Decoder {
                 let is_last = width == FEATURES;
                 let mut layer =
                     start.linear(&format!("{name}.{width}"), inputs, width, if is_last { 0.1 } else { 1.0 });
+                if inputs == CODE + sheet {
+                    // Scaled as one of 514 inputs, the sheet would hardly matter, and would fold into a line.
+                    let gain = |row| if row < CODE { 1.0 } else { (inputs as f32 / sheet as f32).sqrt() };
+                    let gains = TensorData::new((0..inputs).map(gain).collect(), [inputs, 1]);
+                    layer.weight = Param::from_tensor(
+                        (layer.weight.val() * Tensor::from_data(gains, start.device)).detach(),
+                    );
+                }
                 if is_last && config.final_relu {
                     // An output that starts below zero would never learn.
-                    layer.bias =
-                        Some(burn::module::Param::from_tensor(Tensor::full([width], 0.5, start.device)));
+                    layer.bias = Some(Param::from_tensor(Tensor::full([width], 0.5, start.device)));
                 }
                 layer
             };

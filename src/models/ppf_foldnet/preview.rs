@@ -14,7 +14,7 @@ use crate::memory::tape::Value;
 use crate::models::state::values;
 use crate::models::{Part, Preview, Work};
 use crate::ops::chamfer;
-use crate::plot::{self, FONT, PALETTE};
+use crate::plot::{self, Canvas, Drawn, FONT, Figure, PALETTE};
 use crate::size::FLOAT;
 
 const SCORED_PATCHES: usize = 32;
@@ -38,7 +38,7 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
         "Loss on {} patches: {own:.4}; with their codewords shuffled: {shuffled:.4}",
         batch.split.samples
     );
-    let picture = draw(&title, [patches, rebuilt].map(thinned))?;
+    let picture = SideBySide { title, sets: [patches, rebuilt].map(thinned) }.to_svg()?;
     Ok(Preview {
         figures: vec![("eval_loss", own), ("eval_loss_shuffled", shuffled)],
         file_name: "reconstructions.svg",
@@ -59,7 +59,7 @@ pub(super) fn rehearse(config: &Config, ledger: &Ledger, plan: &Plan, shape: &[u
         Kind::Scratch,
         both + both / FEATURES + chamfer::scratch_bytes(scored, points.max(sheet), plan.threads),
     );
-    ledger.touch(Kind::Scratch, plot::bytes(2 * DRAWN_PATCHES * ANGLES.len() * DRAWN_POINTS));
+    ledger.touch(Kind::Scratch, plot::svg_bytes(2 * DRAWN_PATCHES * ANGLES.len() * DRAWN_POINTS));
 }
 
 /// The first patches, each with evenly spaced points.
@@ -74,9 +74,22 @@ fn thinned(sets: Tensor<3>) -> Vec<Vec<[f32; FEATURES]>> {
 }
 
 /// A row a patch. For each angle, the real points and beside them the rebuilt ones, against distance.
-fn draw(title: &str, sets: [Vec<Vec<[f32; FEATURES]>>; 2]) -> Result<String> {
-    let rows = sets[0].len();
-    plot::svg((1320, 50 + 200 * rows as u32), title, |canvas| {
+struct SideBySide {
+    title: String,
+    sets: [Vec<Vec<[f32; FEATURES]>>; 2],
+}
+
+impl Figure for SideBySide {
+    fn size(&self) -> (u32, u32) {
+        (1320, 50 + 200 * self.sets[0].len() as u32)
+    }
+
+    fn title(&self) -> String {
+        self.title.clone()
+    }
+
+    fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B> {
+        let (sets, rows) = (&self.sets, self.sets[0].len());
         for (index, panel) in canvas.split_evenly((rows, 2 * ANGLES.len())).iter().enumerate() {
             let (patch, angle, side) = (index / (2 * ANGLES.len()), index / 2 % ANGLES.len(), index % 2);
             let mut chart = ChartBuilder::on(panel)
@@ -100,5 +113,5 @@ fn draw(title: &str, sets: [Vec<Vec<[f32; FEATURES]>>; 2]) -> Result<String> {
             )?;
         }
         Ok(())
-    })
+    }
 }

@@ -20,6 +20,9 @@ pub(crate) fn for_each<Item: Send, Scratch: Send>(
     // All scratch exists from start to end, so the peak does not depend on scheduling.
     let count = workers(rayon::current_num_threads(), items.len());
     let mut scratches: Vec<_> = (0..count).map(|_| scratch()).collect();
+    if let [only] = &mut scratches[..] {
+        return items.for_each(|item| work(only, item));
+    }
     let items = Mutex::new(items);
     let next = || lock(&items).next();
     rayon::scope(|scope| {
@@ -31,6 +34,23 @@ pub(crate) fn for_each<Item: Send, Scratch: Send>(
             });
         }
     });
+}
+
+/// As [`for_each`], until one item fails.
+pub(crate) fn try_for_each<Item: Send, Scratch: Send, Error: Send>(
+    items: impl ExactSizeIterator<Item = Item> + Send,
+    scratch: impl Fn() -> Scratch,
+    work: impl Fn(&mut Scratch, Item) -> Result<(), Error> + Sync,
+) -> Result<(), Error> {
+    let outcome = Mutex::new(Ok(()));
+    for_each(items, scratch, |scratch, item| {
+        if lock(&outcome).is_ok()
+            && let Err(error) = work(scratch, item)
+        {
+            *lock(&outcome) = Err(error);
+        }
+    });
+    outcome.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// As [`for_each`], and after each item `merge` takes its result out of the scratch, in item order.

@@ -14,6 +14,7 @@ use super::Subject;
 use crate::error::{Error, Result};
 use crate::memory::plan::{MemoryConfig, Plan, Strategy};
 use crate::memory::planner::Job;
+use crate::plot::PlotFile;
 use crate::size::{Bytes, MIB};
 use crate::train::Workload;
 
@@ -65,11 +66,11 @@ pub(crate) struct Measured {
 }
 
 pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Result<Bench> {
-    let plot = plot.map(crate::plot::create).transpose()?;
+    let plot = plot.map(PlotFile::create).transpose()?;
     let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
     let (source, request) = (subject.source()?, subject.config.request());
     let (batch, workload) = (source.batch(), Workload::new(&subject.config, &*source, subject.work()));
-    let (threads, input) = (request.threads.unwrap_or(request.cores), workload.shape(batch));
+    let (threads, input) = (request.most_threads(), workload.shape(batch));
     let mut runner = Runner { sweep, threads, folder: folder.path(), rows: Vec::new() };
 
     if !runner.sweep_batch(subject)? {
@@ -96,7 +97,7 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
         rows: runner.rows,
     };
     if let Some(file) = plot {
-        file.finish_with(plot::draw(&bench)?)?;
+        file.write(&bench)?;
     }
     Ok(bench)
 }

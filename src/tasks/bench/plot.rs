@@ -3,31 +3,36 @@
 use plotters::prelude::*;
 
 use super::{Bench, Row};
-use crate::error::Result;
 use crate::memory::plan::Strategy;
-use crate::plot::{self, FONT, PALETTE};
+use crate::plot::{self, Canvas, Drawn, FONT, Figure, PALETTE};
 use crate::settings::Choice;
 use crate::size::{Bytes, MIB, counted};
 
-/// Draws the rows of the batch that was asked for. Skipped ones are named in the legend.
-pub(super) fn draw(bench: &Bench) -> Result<String> {
-    let rows: Vec<_> = bench.rows.iter().filter(|row| row.batch == bench.input[0]).collect();
-    let place = |row: &Row| {
-        let measured = row.measured.as_ref()?;
-        Some((
-            measured.peak_rss_bytes.unwrap_or(row.predicted_peak_bytes) as f64 / MIB as f64,
-            measured.seconds,
-        ))
-    };
-    let places = rows.iter().filter_map(|row| place(row));
-    let (least, most, slowest) = places
-        .fold((f64::MAX, 1.0f64, 1e-6f64), |(least, most, slowest), (memory, time)| {
-            (least.min(memory), most.max(memory), slowest.max(time))
-        });
-    let what = if bench.inference { "Inference" } else { "A training step" };
-    let title =
-        format!("{what} of {} on {:?}, {}", bench.model, bench.input, counted(bench.threads, "thread"));
-    plot::svg((820, 460), &title, |canvas| {
+impl Figure for Bench {
+    fn size(&self) -> (u32, u32) {
+        (820, 460)
+    }
+
+    fn title(&self) -> String {
+        let what = if self.inference { "Inference" } else { "A training step" };
+        format!("{what} of {} on {:?}, {}", self.model, self.input, counted(self.threads, "thread"))
+    }
+
+    /// The rows of the batch that was asked for. Skipped ones are named in the legend.
+    fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B> {
+        let rows: Vec<_> = self.rows.iter().filter(|row| row.batch == self.input[0]).collect();
+        let place = |row: &Row| {
+            let measured = row.measured.as_ref()?;
+            Some((
+                measured.peak_rss_bytes.unwrap_or(row.predicted_peak_bytes) as f64 / MIB as f64,
+                measured.seconds,
+            ))
+        };
+        let places = rows.iter().filter_map(|row| place(row));
+        let (least, most, slowest) = places
+            .fold((f64::MAX, 1.0f64, 1e-6f64), |(least, most, slowest), (memory, time)| {
+                (least.min(memory), most.max(memory), slowest.max(time))
+            });
         let memory = (least.min(most) / 1.5..most * 1.5).log_scale().base(2.0);
         let mut chart = plot::chart(canvas).build_cartesian_2d(memory, 0.0..slowest * 1.15)?;
         let short = |value: &f64| if *value >= 100.0 { format!("{value:.0}") } else { plot::short(*value) };
@@ -73,5 +78,5 @@ pub(super) fn draw(bench: &Bench) -> Result<String> {
             .background_style(WHITE)
             .border_style(BLACK.mix(0.3))
             .draw()
-    })
+    }
 }

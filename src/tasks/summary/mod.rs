@@ -17,6 +17,7 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Job;
 use crate::memory::process;
 use crate::models::Work;
+use crate::plot::PlotFile;
 use crate::size::FLOAT;
 use crate::train::{self, Destination, Workload};
 
@@ -67,7 +68,7 @@ pub(crate) struct Layer {
 }
 
 pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> Result<Summary> {
-    let plot = plot.map(crate::plot::create).transpose()?;
+    let plot = plot.map(PlotFile::create).transpose()?;
     let (config, source) = (&subject.config, subject.source()?);
     let (workload, request) = (Workload::new(config, &*source, subject.work()), config.request());
     let (plan, fits) = match request.plan(&workload) {
@@ -100,7 +101,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         summary.measured_peak_bytes = Some(run_once(subject, source, plan)?);
     }
     if let Some(file) = plot {
-        file.finish_with(plot::draw(&summary, [&forecast, &plain])?)?;
+        file.write(&plot::Timelines { summary: &summary, chosen: &forecast, plain: &plain })?;
     }
     Ok(summary)
 }

@@ -4,27 +4,48 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{Summary, Variant};
-use crate::error::Result;
 use crate::memory::ledger::{Forecast, Kind};
 use crate::memory::plan::Strategy;
-use crate::plot::{self, Canvas, Drawn, FONT, PALETTE};
+use crate::plot::{self, Canvas, Drawn, FONT, Figure, PALETTE};
 use crate::size::Bytes;
 
 const PANEL: (u32, u32) = (1400, 460);
 
-pub(super) fn draw(summary: &Summary, [chosen, plain]: [&Forecast; 2]) -> Result<String> {
-    let all = [(&summary.chosen, chosen), (&summary.plain, plain)];
-    let panels = &all[..if summary.chosen.plan.strategy == Strategy::Plain { 1 } else { 2 }];
-    let title =
-        format!("Predicted memory of {} on {:?}, with one chunk of each pass", summary.model, summary.input);
-    plot::svg((PANEL.0, 40 + PANEL.1 * panels.len() as u32), &title, |canvas| {
-        let areas = canvas.split_evenly((panels.len(), 1));
-        areas.iter().zip(panels).try_for_each(|(area, (variant, forecast))| panel(area, variant, forecast))
-    })
+pub(super) struct Timelines<'a> {
+    pub(super) summary: &'a Summary,
+    pub(super) chosen: &'a Forecast,
+    pub(super) plain: &'a Forecast,
+}
+
+impl Timelines<'_> {
+    fn panels(&self) -> usize {
+        if self.summary.chosen.plan.strategy == Strategy::Plain { 1 } else { 2 }
+    }
+}
+
+impl Figure for Timelines<'_> {
+    fn size(&self) -> (u32, u32) {
+        (PANEL.0, 40 + PANEL.1 * self.panels() as u32)
+    }
+
+    fn title(&self) -> String {
+        format!(
+            "Predicted memory of {} on {:?}, with one chunk of each pass",
+            self.summary.model, self.summary.input
+        )
+    }
+
+    fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B> {
+        let (areas, all) = (
+            canvas.split_evenly((self.panels(), 1)),
+            [(&self.summary.chosen, self.chosen), (&self.summary.plain, self.plain)],
+        );
+        areas.iter().zip(all).try_for_each(|(area, (variant, forecast))| panel(area, variant, forecast))
+    }
 }
 
 /// A stacked bar for each moment, with its layer below it and its phase above.
-fn panel(canvas: &Canvas, variant: &Variant, forecast: &Forecast) -> Drawn {
+fn panel<B: DrawingBackend>(canvas: &Canvas<B>, variant: &Variant, forecast: &Forecast) -> Drawn<B> {
     let moments = &forecast.timeline[1..];
     let unit = 1024usize.pow(variant.peak_bytes.ilog(1024));
     let (top, height) =

@@ -1,0 +1,119 @@
+//! What users type for the commands on arrays.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::arguments::{choice, count};
+use crate::error::{Error, Result};
+use crate::ops::Count;
+use crate::tasks::{ArrayReport, max, window_count};
+use crate::train::RunConfig;
+
+#[derive(Args)]
+pub(super) struct MaxArguments {
+    /// Arrays of one shape, or a single array whose first axis is reduced
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    /// Non-zero selects: [inputs] for whole inputs, or [inputs, ...] for elements
+    #[arg(long, value_name = "M.npy")]
+    mask: Option<PathBuf>,
+    /// Also write which input won; -1 where the mask selects none
+    #[arg(long, value_name = "ARG.npy")]
+    argmax: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl MaxArguments {
+    pub(super) fn run(&self) -> Result<ArrayReport> {
+        let (mask, argmax) = (self.mask.as_deref(), self.argmax.as_deref());
+        self.common.run(|out, png| max::max(&max::Request { inputs: &self.inputs, mask, out, argmax, png }))
+    }
+}
+
+#[derive(Args)]
+pub(super) struct WindowCountArguments {
+    /// [N, C, H, W], [C, H, W] or [H, W] of any number type
+    #[arg(value_name = "MASK.npy")]
+    mask: PathBuf,
+    /// The window's size; one number is a square
+    #[arg(long, value_name = "HxW", value_parser = pair, allow_hyphen_values = true)]
+    window: [usize; 2],
+    /// How far the window moves
+    #[arg(long, value_name = "HxW", default_value = "1x1", value_parser = pair, allow_hyphen_values = true)]
+    stride: [usize; 2],
+    /// channels with a non-zero value in the window, or ones: all non-zero values
+    #[arg(long, default_value = "channels", value_parser = choice::<Count>)]
+    count: Count,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl WindowCountArguments {
+    pub(super) fn run(&self) -> Result<ArrayReport> {
+        let Self { mask, window, stride, count, common } = self;
+        common.run(|out, png| {
+            window_count::window_count(&window_count::Request {
+                mask,
+                window: *window,
+                stride: *stride,
+                count: *count,
+                out,
+                png,
+            })
+        })
+    }
+}
+
+#[derive(Args)]
+struct Common {
+    /// Where to write the result
+    #[arg(long, value_name = "OUT.npy")]
+    out: PathBuf,
+    /// Also draw the result as a heat map [default: beside --out]
+    #[arg(long, value_name = "FILE.png", num_args = 0..=1)]
+    png: Option<Option<PathBuf>>,
+    /// [default: the cores that this process may use]
+    #[arg(long, value_parser = count, allow_hyphen_values = true)]
+    threads: Option<usize>,
+    /// cpu
+    #[arg(long)]
+    device: Option<String>,
+}
+
+impl Common {
+    /// Runs `task` with the output's and the heat map's paths, on the threads that were asked for.
+    fn run(
+        &self,
+        task: impl FnOnce(&Path, Option<&Path>) -> Result<ArrayReport> + Send,
+    ) -> Result<ArrayReport> {
+        let png =
+            self.png.as_ref().map(|path| path.clone().unwrap_or_else(|| self.out.with_extension("png")));
+        // A bare `--png` takes an input that follows it for its own value.
+        if let Some(path) = png.as_ref().filter(|path| !crate::formats::has_extension(path, "png")) {
+            return Err(Error::Usage(format!(
+                "--png {}: the heat map's name must end in .png",
+                path.display()
+            )));
+        }
+        let mut settings = crate::settings::Settings::default();
+        let (threads, device) = (
+            self.threads.map(|threads| format!("threads={threads}")),
+            self.device.as_ref().map(|device| format!("device={device}")),
+        );
+        threads.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
+        crate::memory::plan::on_threads(RunConfig::read(settings)?.request().most_threads(), || {
+            task(&self.out, png.as_deref())
+        })
+    }
+}
+
+/// `40x40`, `40,40` or `40`.
+fn pair(text: &str) -> Result<[usize; 2], String> {
+    match text.split(['x', 'X', '×', ',']).map(count).collect::<Result<Vec<_>, _>>()?[..] {
+        [side] => Ok([side; 2]),
+        [height, width] => Ok([height, width]),
+        _ => Err("expected a height and a width, as in 40x40".into()),
+    }
+}

@@ -1,0 +1,80 @@
+//! An array as a PNG, a pixel a value, built while the array streams past.
+
+use std::path::Path;
+
+use plotters::style::colors::colormaps::ViridisRGB;
+
+use crate::error::Result;
+use crate::formats::atomic::AtomicFile;
+use crate::plot;
+
+/// Longer sides are shrunk by a whole factor, keeping the largest value of each cell.
+const LONGEST_SIDE: usize = 2048;
+/// A single row is drawn as a strip of this height.
+const STRIP: usize = 32;
+const NOT_A_NUMBER: [u8; 3] = [255, 0, 0];
+const NEGATIVE_INFINITY: [u8; 3] = [0, 0, 0];
+
+/// Shows the last two axes. Over any others it takes the largest value.
+pub(crate) struct HeatMap {
+    file: AtomicFile,
+    /// For rows, then columns: the axis's length, and its stride in the order of arrival.
+    axes: [(usize, usize); 2],
+    shrink: [usize; 2],
+    size: [usize; 2],
+    cells: Vec<f32>,
+    position: usize,
+}
+
+impl HeatMap {
+    pub(crate) fn create(path: &Path, shape: &[usize], fortran_order: bool) -> Result<Self> {
+        let strides = crate::formats::npy::strides(shape, fortran_order);
+        let axes = [2, 1].map(|from_end| {
+            shape.len().checked_sub(from_end).map_or((1, 1), |axis| (shape[axis], strides[axis]))
+        });
+        let shrink = axes.map(|(length, _)| length.div_ceil(LONGEST_SIDE));
+        let size = [0, 1].map(|axis| axes[axis].0.div_ceil(shrink[axis]));
+        Ok(Self {
+            file: AtomicFile::create(path)?,
+            axes,
+            shrink,
+            size,
+            cells: vec![f32::NEG_INFINITY; size[0] * size[1]],
+            position: 0,
+        })
+    }
+
+    /// The array's next values.
+    pub(crate) fn add(&mut self, values: impl Iterator<Item = f64>) {
+        for value in values {
+            let [row, column] =
+                [0, 1].map(|axis| self.position / self.axes[axis].1 % self.axes[axis].0 / self.shrink[axis]);
+            let cell = &mut self.cells[row * self.size[1] + column];
+            if crate::ops::kernel::beats(value as f32, *cell) {
+                *cell = value as f32;
+            }
+            self.position += 1;
+        }
+    }
+
+    /// Viridis from the least finite value, dark blue, to the greatest, yellow. Returns that range.
+    pub(crate) fn commit(self) -> Result<[f64; 2]> {
+        let finite = self.cells.iter().filter(|cell| cell.is_finite()).map(|&cell| f64::from(cell));
+        let [low, high] =
+            finite.map(|cell| [cell; 2]).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]).unwrap_or_default();
+        let colour = |&cell: &f32| match f64::from(cell) {
+            cell if cell.is_nan() => NOT_A_NUMBER,
+            f64::NEG_INFINITY => NEGATIVE_INFINITY,
+            cell => {
+                let colour = ViridisRGB::get_color(
+                    ((cell - low) / (high - low).max(f64::MIN_POSITIVE)).clamp(0.0, 1.0),
+                );
+                [colour.0, colour.1, colour.2]
+            }
+        };
+        let repeats = if self.size[0] == 1 { STRIP } else { 1 };
+        let pixels = self.cells.iter().flat_map(colour).collect::<Vec<_>>().repeat(repeats);
+        self.file.finish_with(plot::png((self.size[1] as u32, (self.size[0] * repeats) as u32), &pixels)?)?;
+        Ok([low, high])
+    }
+}

@@ -1,0 +1,51 @@
+//! Arguments that an op cannot work with.
+
+/// Why an op refused its arguments.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum OpError {
+    #[error("a max needs at least one input, and got none")]
+    NoInputs,
+    #[error("a max takes at most 4,294,967,295 inputs, or values along an axis")]
+    TooManyInputs,
+    #[error("input {index} is {found}, and input 0 is {expected}; all inputs must have one shape and type")]
+    UnequalInputs { index: usize, found: String, expected: String },
+    #[error("the shape {shape:?} has no elements")]
+    Empty { shape: Vec<usize> },
+    #[error("the shape {shape:?} has no axis {axis}")]
+    NoSuchAxis { axis: usize, shape: Vec<usize> },
+    #[error(
+        "a mask of {mask:?} does not fit {shape:?} along axis {axis}; give it that axis alone, \
+         or every axis, each of the same length or 1"
+    )]
+    MaskShape { mask: Vec<usize>, shape: Vec<usize>, axis: usize },
+    #[error(
+        "a window of {window:?} is larger than the image of {image:?}, padding included; use a smaller window"
+    )]
+    WindowTooLarge { window: Vec<usize>, image: Vec<usize> },
+    #[error("the window's {what} is {found:?}; expected {expected}")]
+    WindowSetting { what: &'static str, found: Vec<usize>, expected: &'static str },
+    #[error(
+        "map {index} depends on a captured tensor that needs a gradient; \
+         take everything that is trained from the function's first argument"
+    )]
+    CapturedGradient { index: usize },
+}
+
+impl OpError {
+    pub(super) fn check_filled(shape: &[usize]) -> Result<(), Self> {
+        if shape.contains(&0) { Err(Self::Empty { shape: shape.into() }) } else { Ok(()) }
+    }
+
+    pub(super) fn check_positive(what: &'static str, found: &[usize]) -> Result<(), Self> {
+        match found.iter().all(|&value| (1..=u32::MAX as usize).contains(&value)) {
+            true => Ok(()),
+            false => Err(Self::WindowSetting {
+                what,
+                found: found.into(),
+                expected: "from 1 to 4,294,967,295 on each axis",
+            }),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The running max on Flex. A thread takes a block of the output past all inputs while it is in the cache.
+
+use burn_flex::{Flex, FlexTensor};
+
+use super::{Maps, StreamMaxOps};
+use crate::ops::kernel::{Dense, Index, Isa, Real, dispatch, for_each, offer_all, to_flex, with_types};
+
+/// Elements: long enough for the prefetcher to get going, and well inside the L2 cache.
+const BLOCK: usize = 32 * 1024;
+
+impl StreamMaxOps for Flex {
+    fn raise_max(
+        mut max: FlexTensor,
+        mut winners: FlexTensor,
+        maps: Maps<Self>,
+        mut first: usize,
+    ) -> (FlexTensor, FlexTensor) {
+        // A strided view must be copied, so it takes its turn alone.
+        for group in maps.0.chunk_by(|a, b| a.is_contiguous() && b.is_contiguous()) {
+            with_types!(max.dtype(), winners.dtype(), raise(&mut max, &mut winners, group, first));
+            first += group.len();
+        }
+        (max, winners)
+    }
+
+    fn max_share(values: FlexTensor, winners: FlexTensor, index: usize) -> FlexTensor {
+        with_types!(values.dtype(), winners.dtype(), share(values, winners, index))
+    }
+}
+
+fn raise<T: Real, I: Index>(
+    max: &mut FlexTensor,
+    winners: &mut FlexTensor,
+    maps: &[FlexTensor],
+    first: usize,
+) {
+    let (isa, maps) = (Isa::current(), maps.iter().cloned().map(Dense::<T>::new).collect::<Vec<_>>());
+    let blocks = max.storage_mut::<T>().chunks_mut(BLOCK).zip(winners.storage_mut::<I>().chunks_mut(BLOCK));
+    for_each(
+        blocks.enumerate(),
+        || (),
+        |(), (block, (max, winners))| {
+            dispatch!(isa, |_| for (map, number) in maps.iter().zip(first + 1..) {
+                offer_all(max, winners, &map[block * BLOCK..], I::narrow(number));
+            });
+        },
+    );
+}
+
+fn share<T: Real, I: Index>(values: FlexTensor, winners: FlexTensor, index: usize) -> FlexTensor {
+    let (isa, values, winners, number) =
+        (Isa::current(), Dense::<T>::new(values), Dense::<I>::new(winners), I::narrow(index + 1));
+    let mut shares = vec![T::zeroed(); values.len()];
+    let blocks = shares.chunks_mut(BLOCK).zip(values.chunks(BLOCK).zip(winners.chunks(BLOCK)));
+    for_each(
+        blocks,
+        || (),
+        |(), (shares, (values, winners))| {
+            dispatch!(isa, |_| for (share, (&value, &winner)) in
+                shares.iter_mut().zip(values.iter().zip(winners))
+            {
+                *share = if winner == number { value } else { T::zeroed() };
+            });
+        },
+    );
+    to_flex(shares, values.shape().clone())
+}

@@ -1,0 +1,162 @@
+//! `leanburn window-count`: the op, streaming from an `.npy` file.
+
+use std::path::Path;
+use std::time::Instant;
+
+use super::ArrayReport;
+use crate::error::{Error, Result};
+use crate::formats::element::Element;
+use crate::formats::npy::{self, NpyFile, NpyReader};
+use crate::heat_map::HeatMap;
+use crate::ops::window_count::pack::{NonZero, STREAMS, WORD};
+use crate::ops::window_count::slide::{self, Mask, PIECE, Part};
+use crate::ops::window_count::{Count, Windows};
+use crate::settings::Choice;
+
+/// In Fortran order, a pixel's channels are read this many words at a time.
+const WORDS_OF_A_PIXEL: usize = 32;
+
+impl Choice for Count {
+    const ALL: &[Self] = &[Self::Channels, Self::Ones];
+
+    fn name(self) -> &'static str {
+        ["channels", "ones"][self as usize]
+    }
+}
+
+pub(crate) struct Request<'a> {
+    pub(crate) mask: &'a Path,
+    pub(crate) window: [usize; 2],
+    pub(crate) stride: [usize; 2],
+    pub(crate) count: Count,
+    pub(crate) out: &'a Path,
+    pub(crate) png: Option<&'a Path>,
+}
+
+/// `[N, C, H, W]` gives `[N, H', W']`. `[C, H, W]` and `[H, W]` give `[H', W']`.
+pub(crate) fn window_count(request: &Request) -> Result<ArrayReport> {
+    let (start, file) = (Instant::now(), NpyFile::open(request.mask)?);
+    super::check_apart([request.mask], [Some(request.out), request.png])?;
+    let refuse = |problem: &dyn std::fmt::Display| {
+        Error::file(&file.path, format_args!("its shape is {:?}: {problem}", file.shape))
+    };
+    let full = match file.shape[..] {
+        [height, width] => [1, 1, height, width],
+        [channels, height, width] => [1, channels, height, width],
+        [images, channels, height, width] => [images, channels, height, width],
+        _ => return Err(refuse(&"expected [H, W], [C, H, W] or [N, C, H, W]")),
+    };
+    let windows =
+        Windows::new(full, request.window, request.stride, request.count).map_err(|error| refuse(&error))?;
+    let [rows, columns] = windows.outputs();
+    let shape = [windows.images, rows, columns][usize::from(file.shape.len() < 4)..].to_vec();
+
+    let mut out = npy::create(request.out, Element::I64, &shape, false)?;
+    let mut picture = request.png.map(|path| HeatMap::create(path, &shape, false)).transpose()?;
+    let mut write = |counts: &[u64]| {
+        picture.iter_mut().for_each(|picture| picture.add(counts.iter().map(|&count| count as f64)));
+        out.append(bytemuck::cast_slice(counts))
+    };
+    let test = NonZero::new(file.element.size(), file.element.is_float(), file.is_swapped());
+    if file.fortran_order {
+        // The file holds `[W, H, C, N]`, so each image is counted transposed and then turned back.
+        let (windows, mut image) = (windows.transposed(), Vec::new());
+        slide::count(&Stored { file: &file, test, windows }, windows, |counts| {
+            image.extend_from_slice(counts);
+            if image.len() == rows * columns {
+                (0..rows).try_for_each(|row| {
+                    write(&image[row..].iter().step_by(rows).copied().collect::<Vec<_>>())
+                })?;
+                image.clear();
+            }
+            Ok(())
+        })?;
+    } else {
+        slide::count(&Stored { file: &file, test, windows }, windows, write)?;
+    }
+    out.commit()?;
+    ArrayReport::new(shape, start, request.out).with_picture(picture, request.png)
+}
+
+struct Stored<'a> {
+    file: &'a NpyFile,
+    test: NonZero,
+    windows: Windows,
+}
+
+impl<'a> Mask for Stored<'a> {
+    type Error = Error;
+    /// The buffer is of words, so that it is aligned for any element.
+    type Scratch = (Option<NpyReader<'a>>, Vec<u64>);
+
+    fn scratch(&self) -> Self::Scratch {
+        (None, Vec::new())
+    }
+
+    fn words_at_once(&self) -> usize {
+        if self.file.fortran_order { WORDS_OF_A_PIXEL } else { 1 }
+    }
+
+    fn pack(&self, (reader, buffer): &mut Self::Scratch, part: Part, words: &mut [u64]) -> Result<()> {
+        let reader = match reader {
+            Some(reader) => reader,
+            None => reader.insert(self.file.reader()?),
+        };
+        if self.file.fortran_order {
+            self.pack_pixels(reader, buffer, part, words)
+        } else {
+            self.pack_planes(reader, buffer, part, words)
+        }
+    }
+}
+
+fn as_bytes(buffer: &mut Vec<u64>, len: usize) -> &mut [u8] {
+    buffer.resize(buffer.len().max(len.div_ceil(size_of::<u64>())), 0);
+    &mut bytemuck::cast_slice_mut(buffer)[..len]
+}
+
+impl Stored<'_> {
+    fn pack_planes(
+        &self,
+        reader: &mut NpyReader,
+        buffer: &mut Vec<u64>,
+        part: Part,
+        words: &mut [u64],
+    ) -> Result<()> {
+        let plane = words.len() * self.test.size;
+        for first in part.channels.clone().step_by(STREAMS) {
+            let bytes = as_bytes(buffer, STREAMS.min(part.channels.end - first) * plane);
+            for (bytes, channel) in bytes.chunks_mut(plane).zip(first..) {
+                reader.read_bytes(self.windows.position(&part, channel), bytes)?;
+            }
+            self.test.pack_planes(
+                &bytes.chunks(plane).collect::<Vec<_>>(),
+                first - part.channels.start,
+                words,
+            );
+        }
+        Ok(())
+    }
+
+    fn pack_pixels(
+        &self,
+        reader: &mut NpyReader,
+        buffer: &mut Vec<u64>,
+        part: Part,
+        words: &mut [u64],
+    ) -> Result<()> {
+        let (Windows { images, channels, .. }, size) = (self.windows, self.test.size);
+        let (pixel, wanted, per_pixel) =
+            (images * channels, (part.channels.len() - 1) * images + 1, part.channels.len().div_ceil(WORD));
+        // Neighbouring pixels are read in one go, unless most of what lies between them is not wanted.
+        let together = if part.channels.len() == channels { (STREAMS * PIECE / pixel).max(1) } else { 1 };
+        for (words, first) in words.chunks_mut(together * per_pixel).zip(part.pixels.step_by(together)) {
+            let bytes = as_bytes(buffer, ((words.len() / per_pixel - 1) * pixel + wanted) * size);
+            reader.read_bytes(first * pixel + part.channels.start * images + part.image, bytes)?;
+            for (words, bytes) in words.chunks_mut(per_pixel).zip(bytes.chunks(pixel * size)) {
+                self.test.pack_pixel(&bytes[..wanted * size], images, words);
+            }
+        }
+        Ok(())
+    }
+}
