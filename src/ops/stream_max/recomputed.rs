@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{Device, Gradients, Tensor};
 
 use super::{Running, Winners};
 use crate::ops::OpError;
@@ -50,8 +50,12 @@ pub fn recomputed_max<M: Module + 'static, const D: usize>(
         if map.is_tracked() {
             return Err(OpError::CapturedGradient { index });
         }
+        let device = map.device();
         has_autodiff |= map.is_autodiff();
         running = running.raise(vec![map])?;
+        if has_autodiff {
+            sweep(&device);
+        }
     }
     let (max, winners) = running.finish()?;
 
@@ -64,6 +68,11 @@ pub fn recomputed_max<M: Module + 'static, const D: usize>(
     let module = module.valid().train().map(&mut Leaves(&inputs.tracked));
     let replay = Mutex::new(Replay { module, map, count, max: max.clone().flatten(0, D - 1), winners });
     Ok(inputs.fan.finish(max, move |gradient| replay.lock().expect("the rule runs once").run(gradient)))
+}
+
+/// Burn keeps a kilobyte for every untracked op until some backward pass ends, so this runs an empty one.
+fn sweep(device: &Device) {
+    Tensor::<1>::zeros([1], device).autodiff().require_grad().backward();
 }
 
 /// Flattened, by parameter.

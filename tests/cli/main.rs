@@ -1,0 +1,9 @@
+//! The two binaries, run as users run them.
+
+mod arrays;
+mod bad_input;
+#[cfg(target_os = "linux")]
+mod memory;
+mod pytorch;
+mod support;
+mod training;

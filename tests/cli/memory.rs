@@ -1,0 +1,155 @@
+//! Forecasts and budgets against the real peak RSS.
+
+use serde_json::json;
+
+use crate::support::{MIB, Sandbox, TINY, noise, number, scan};
+
+#[test]
+fn summary_sizes_the_full_batch_and_one_of_terabytes() {
+    let sandbox = Sandbox::new();
+    let summary = sandbox.run("summary --config pointcloud-full.toml --input 2048,1024,4 --plot memory.png");
+    assert_eq!(
+        (&summary["parameters"], &summary["strategy"], &summary["fits"]),
+        (&json!(1_017_096), &json!("fused"), &json!(true))
+    );
+    let layers = summary["layers"].as_array().unwrap();
+    let output = |name: &str| {
+        number(&layers.iter().find(|layer| layer["name"] == name).unwrap()["output_bytes"]) / MIB as f64
+    };
+    assert_eq!(
+        ["encoder.conv1", "encoder.conv3", "encoder.fc1", "decoder.mlp2.8"].map(output),
+        [512.0, 2048.0, 4096.0, 32.0]
+    );
+    assert_eq!(layers.iter().map(|layer| number(&layer["parameters"])).sum::<f64>(), 1_017_096.0);
+    assert_eq!(sandbox.picture("memory.png").0, [1400, 960]);
+
+    let huge = sandbox
+        .run("summary --config pointcloud-full.toml --input 1000000,1024,4 --set memory.strategy=plain");
+    assert!(number(&huge["peak_bytes"]) > 30e12 && huge["fits"] == false, "{}", huge["peak_bytes"]);
+}
+
+#[test]
+fn the_predicted_peak_is_within_a_tenth_of_the_measured_one_and_never_under() {
+    let sandbox = Sandbox::new();
+    for strategy in ["plain", "chunked", "fused"] {
+        for case in [
+            "--input 4,1024,4 --set threads=2",
+            "--input 9,300,4 --set threads=3 --set model.hidden=2000 --set model.grid=7 --set optimizer.kind=sgd",
+            "--input 3,100,4 --set threads=1 --set model.hidden=40 --set model.grid=50 --set optimizer.amsgrad=true",
+            "--input 40,700,4 --set threads=2 --inference",
+        ] {
+            let line = format!(
+                "summary --config pointcloud-full.toml --set memory.budget=2g --set memory.strategy={strategy} {case} --measure"
+            );
+            let summary = sandbox.run(&line);
+            let ratio = number(&summary["peak_bytes"]) / number(&summary["measured_peak_bytes"]);
+            assert!((1.0..=1.1).contains(&ratio), "{line}: {ratio}");
+        }
+    }
+}
+
+/// Asks for the smallest budget of a command, and checks that it works and that a MiB less does not.
+fn within_smallest_budget(sandbox: &Sandbox, line: &str) -> (u64, serde_json::Value, String) {
+    let needed = sandbox.refused(&format!("{line} --set memory.budget=1MiB"), &["memory.budget is 1 MiB"])["needed_bytes"].as_u64().unwrap();
+    sandbox.refused(&format!("{line} --set memory.budget={}", needed - MIB), &["smallest budget"]);
+    let (report, notes) = sandbox.expect(0, &format!("{line} --set memory.budget={needed}"));
+    assert!(report["peak_rss_bytes"].as_u64().unwrap() <= needed, "{report} in {needed}");
+    (needed, report, notes)
+}
+
+#[test]
+fn the_smallest_budget_works_and_every_budget_gives_the_same_loss() {
+    let (sandbox, line) =
+        (Sandbox::new(), "train --config pointcloud-full.toml --set train.batch=100 --set train.steps=1");
+    let (smallest, tight, _) = within_smallest_budget(&sandbox, line);
+    assert_eq!(sandbox.path("runs").read_dir().unwrap().count(), 1, "a refusal leaves no folder");
+    for budget in [smallest + 6 * MIB, 1024 * MIB] {
+        let report = sandbox.run(&format!("{line} --set memory.budget={budget}"));
+        assert!(report["peak_rss_bytes"].as_u64().unwrap() <= budget, "{report}");
+        assert!(
+            (number(&report["loss"]) / number(&tight["loss"]) - 1.0).abs() < 1e-5,
+            "{report} against {tight}"
+        );
+    }
+}
+
+#[test]
+fn arrays_far_larger_than_the_budget_are_streamed() {
+    let sandbox = Sandbox::new();
+    sandbox.save("x.npy", "<f4", &[100_000, 256, 4], &noise(0, 4096));
+    // The rest of the file is a hole, which reads as zeros.
+    std::fs::File::options().write(true).open(sandbox.path("x.npy")).unwrap().set_len(400 * MIB).unwrap();
+    assert!(within_smallest_budget(&sandbox, &format!("train {TINY} --set data.path=x.npy")).0 <= 40 * MIB);
+
+    sandbox.save("few.npy", "<f4", &[200, 50, 4], &noise(1, 40_000));
+    within_smallest_budget(&sandbox, "infer runs/pointcloud --input few.npy --out y.npy --part whole");
+}
+
+#[test]
+fn scans_that_do_not_fit_together_give_the_same_run() {
+    let sandbox = Sandbox::new();
+    (0..6).for_each(|seed| sandbox.write(&format!("scans/{seed}.ply"), scan(seed, 60_000, 40.0, [0.0; 2])));
+    let line = format!(
+        "train {TINY} --set data.path=scans --set data.voxel=0.03 --set train.steps=8 --set memory.chunk=4 --set memory.strategy=fused"
+    );
+    let (_, _, notes) = within_smallest_budget(&sandbox, &line);
+    assert!(notes.contains("are read again"), "{notes}");
+    sandbox.run(&line);
+    assert!(
+        sandbox.read("runs/pointcloud/model.safetensors")
+            == sandbox.read("runs/pointcloud-2/model.safetensors")
+    );
+    within_smallest_budget(&sandbox, "patches scans --count 500 --out x.npy");
+}
+
+#[test]
+fn memory_does_not_creep_over_two_thousand_steps() {
+    let sandbox = Sandbox::new();
+    let report = sandbox.run(&format!("train {TINY} --set train.steps=2000 --set train.save_every=50"));
+    let rss = sandbox.metric("runs/pointcloud", "rss_bytes");
+    assert!((rss[1999] / rss[99] - 1.0).abs() < 0.03, "{} at step 100, {} at the end", rss[99], rss[1999]);
+    assert!(number(&report["peak_rss_bytes"]) <= number(&report["predicted_peak_bytes"]), "{report}");
+}
+
+#[test]
+fn bench_measures_every_variant_against_plain() {
+    let sandbox = Sandbox::new();
+    for mode in ["", "--inference"] {
+        let bench = sandbox.run(&format!("bench {TINY} --chunks 3,64,100 --runs 2 --plot bench.svg {mode}"));
+        let rows = bench["rows"].as_array().unwrap();
+        let variants: Vec<_> = rows
+            .iter()
+            .map(|row| format!("{} {}", row["strategy"].as_str().unwrap(), row["chunk"]))
+            .collect();
+        assert_eq!(variants, ["plain 4", "chunked 3", "chunked 4", "fused 3", "fused 4"]);
+        for row in rows {
+            assert!(
+                number(&row["error"]) < 1e-2
+                    && number(&row["peak_rss_bytes"]) <= number(&row["predicted_peak_bytes"]),
+                "{row}"
+            );
+            assert!(
+                [&row["seconds_min"], &row["seconds"], &row["seconds_max"]].map(number).is_sorted(),
+                "{row}"
+            );
+        }
+        assert!(
+            number(&rows[3]["error"]) > 0.0,
+            "fused rounds differently, so an error of zero was never compared"
+        );
+        assert!(sandbox.text("bench.svg").contains("chunked"));
+    }
+}
+
+#[test]
+fn bench_skips_what_no_machine_can_hold() {
+    // One patch's distance matrix alone is 4 TiB.
+    let line = "bench --config pointcloud.toml --input 2,1048576,4 --set model.grid=1024 --strategies plain,chunked --chunks 1";
+    let bench = Sandbox::new().run(line);
+    let rows = bench["rows"].as_array().unwrap();
+    assert!(
+        rows.len() == 2
+            && rows.iter().all(|row| row["skipped"] == true && number(&row["predicted_peak_bytes"]) > 4e12),
+        "{bench}"
+    );
+}
