@@ -22,7 +22,8 @@ impl Settings {
         }
         let text =
             decode(bytes).ok_or_else(|| Error::file(path, "this is not Unicode text; save it as UTF-8"))?;
-        Self::from_text(path, &text)
+        // Text pasted from a web page may be spaced with no-break spaces, which TOML does not allow.
+        Self::from_text(path, &text).or_else(|_| Self::from_text(path, &text.replace('\u{a0}', " ")))
     }
 
     /// `source` names the text in errors.

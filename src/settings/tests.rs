@@ -55,7 +55,7 @@ fn a_wrong_value_says_what_was_expected_and_found() {
 
 #[test]
 fn files_from_other_systems_read_the_same() {
-    let text = "\u{feff}# größe\r\n[train]\r\nsteps = 7\r\n";
+    let text = "\u{feff}# größe\r\n[train]\r\nsteps\u{a0}= 7\r\n";
     let wide = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     for bytes in [text.into(), text.replace('\n', "").into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)]
     {

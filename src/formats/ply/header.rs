@@ -49,21 +49,32 @@ pub(super) struct Header {
     pub(super) tables: Vec<Table>,
     pub(super) bytes: u64,
     pub(super) lines: usize,
+    /// The byte that ends a line.
+    pub(super) newline: u8,
 }
 
 /// Leaves `input` at the first byte of data.
 pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
+    let unreadable = |error| format!("cannot read it: {error}");
+    // The format's first description ends lines in a bare carriage return.
+    let start = input.fill_buf().map_err(unreadable)?;
+    let first_end = start.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(0);
+    let newline = if matches!(start[first_end..], [b'\r', next, ..] if !b"\r\n".contains(&next)) {
+        b'\r'
+    } else {
+        b'\n'
+    };
     let mut input = input.take(LARGEST_HEADER);
     let (mut encoding, mut tables, mut line) = (None, Vec::<Table>::new(), Vec::new());
     for number in 1.. {
         line.clear();
-        input.read_until(b'\n', &mut line).map_err(|error| format!("cannot read it: {error}"))?;
+        input.read_until(newline, &mut line).map_err(unreadable)?;
         let text = String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').to_ascii_lowercase();
         let words: Vec<_> = text.split_whitespace().collect();
         if number == 1 && words != ["ply"] {
             return Err("this is not a PLY file: its first line is not `ply`; export the scan as PLY".into());
         }
-        if !line.ends_with(b"\n") && words != ["end_header"] {
+        if !line.ends_with(&[newline]) && words != ["end_header"] {
             break;
         }
         let damaged =
@@ -91,7 +102,13 @@ pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
             ["element", ..] => return Err(damaged("a name and a count")),
             ["end_header"] => {
                 let encoding = encoding.ok_or("the header has no `format` line")?;
-                return Ok(Header { encoding, tables, bytes: LARGEST_HEADER - input.limit(), lines: number });
+                return Ok(Header {
+                    encoding,
+                    tables,
+                    bytes: LARGEST_HEADER - input.limit(),
+                    lines: number,
+                    newline,
+                });
             }
             [] | ["ply" | "comment" | "obj_info", ..] => {}
             // Some exporters sign their name before the first element, without `comment`.

@@ -30,7 +30,7 @@ pub(super) fn read(
     let normal = vertices.find(["nx", "ny", "nz"]).or(vertices.find(["normal_x", "normal_y", "normal_z"]));
     check_length(path, &header, length.saturating_sub(header.bytes))?;
 
-    let mut records = Records::new(input, header.encoding, header.lines);
+    let mut records = Records::new(input, &header);
     let (mut viewpoint, mut finest_digit) = (None, [i32::MAX; 3]);
     for table in header.tables.iter().filter(|table| !table.properties.is_empty()) {
         // PCL stores the sensor's place in a `camera` element.

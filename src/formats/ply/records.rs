@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
-use super::header::{Encoding, Table};
+use super::header::{Encoding, Header, Table};
 use crate::formats::element::Element;
 use crate::size::MIB;
 
@@ -13,6 +13,7 @@ pub(super) struct Records<'a> {
     encoding: Encoding,
     buffer: Vec<u8>,
     line: usize,
+    newline: u8,
     /// The last record: a value for each property; for a list, its length.
     pub(super) values: Vec<f64>,
     /// For each of those values in a text file, the power of ten of its last digit.
@@ -20,12 +21,14 @@ pub(super) struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    pub(super) fn new(input: &'a mut dyn BufRead, encoding: Encoding, header_lines: usize) -> Self {
+    pub(super) fn new(input: &'a mut dyn BufRead, header: &Header) -> Self {
+        let Header { encoding, lines, newline, .. } = *header;
         Self {
             input,
             encoding,
             buffer: Vec::new(),
-            line: header_lines,
+            line: lines,
+            newline,
             values: Vec::new(),
             last_digits: Vec::new(),
         }
@@ -74,7 +77,7 @@ impl<'a> Records<'a> {
         while self.buffer.trim_ascii().is_empty() {
             self.buffer.clear();
             self.line += 1;
-            if self.input.take(LONGEST_LINE).read_until(b'\n', &mut self.buffer)? == 0 {
+            if self.input.take(LONGEST_LINE).read_until(self.newline, &mut self.buffer)? == 0 {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
         }
@@ -84,7 +87,7 @@ impl<'a> Records<'a> {
         }
         let mut words = text.split_ascii_whitespace();
         for property in &table.properties {
-            let missing = || match text.ends_with('\n') {
+            let missing = || match self.buffer.ends_with(&[self.newline]) {
                 true => invalid(format!("line {line} ends before its value for `{}`", property.name)),
                 false => ErrorKind::UnexpectedEof.into(),
             };

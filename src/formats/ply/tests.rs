@@ -49,7 +49,7 @@ proptest! {
     fn binary_files_give_their_points(
         points in prop::collection::vec([-1e3f32..1e3, -1e3f32..1e3, -1e3f32..1e3], 1..20),
         big_endian: bool,
-        newline in prop::sample::select(vec!["\n", "\r\n"]),
+        newline in prop::sample::select(vec!["\n", "\r\n", "\r"]),
     ) {
         let (found, facts) = read(binary(&points, big_endian, newline)).unwrap();
         let expected: Vec<_> = points.iter().map(|point| point.map(f64::from)).collect();
@@ -83,6 +83,7 @@ fn text_in_unusual_spellings_reads_the_same() {
         format!("\u{feff}{}", plain.replace('\n', "\r\n")),
         plain.replace(' ', "\t "),
         plain.replace('\n', " \n\n"),
+        plain.replace('\n', "\r"),
         plain.to_uppercase(),
         text("float64", 2, "+1 2. 3\n-.5 5E+01 6"),
     ] {
