@@ -21,6 +21,9 @@ pub(crate) enum Error {
     Budget { needed: usize, allowed: usize, limit: &'static str, advice: String },
     #[error("cannot write {}: {source}", path.display())]
     Write { path: PathBuf, source: io::Error },
+    /// `kept` says which weights were saved.
+    #[error("{what}{kept}. {advice}")]
+    NotFinite { what: String, kept: String, advice: &'static str },
     #[error("{0}")]
     Failed(String),
     #[error("interrupted{0}")]
@@ -49,7 +52,7 @@ impl Error {
     pub(crate) fn exit_status(&self) -> u8 {
         match self {
             Self::Usage(_) | Self::Setting { .. } | Self::File { .. } | Self::Budget { .. } => 2,
-            Self::Write { .. } | Self::Failed(_) => 1,
+            Self::Write { .. } | Self::NotFinite { .. } | Self::Failed(_) => 1,
             Self::Interrupted(_) => 130,
         }
     }

@@ -10,6 +10,22 @@ pub(crate) const FLOAT: usize = size_of::<f32>();
 /// Sizes above an exbibyte are typing mistakes.
 const LARGEST: f64 = (1u64 << 60) as f64;
 
+/// From this size on, a block has pages of its own.
+pub(crate) const LARGE_BLOCK: usize = 32 * KIB;
+
+pub(crate) fn page_size() -> usize {
+    #[cfg(target_os = "linux")]
+    // SAFETY: `sysconf` only reads.
+    return unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    #[cfg(not(target_os = "linux"))]
+    return 16 * KIB;
+}
+
+/// What a block costs in RSS: whole pages, or a header and a share of the holes among small blocks.
+pub(crate) fn resident(bytes: usize) -> usize {
+    if bytes >= LARGE_BLOCK { bytes.next_multiple_of(page_size()) } else { bytes + bytes / 16 + 32 }
+}
+
 /// Shows as `1.5 MiB`.
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes(pub(crate) usize);

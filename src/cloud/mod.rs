@@ -20,6 +20,7 @@ use tree::{Node, Tree};
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
 use crate::formats::scan::ScanFile;
+use crate::size::resident;
 
 type Vector = Vector3<f64>;
 
@@ -82,7 +83,10 @@ impl Cloud {
 
     /// What a prepared cloud holds.
     pub(crate) fn bytes(survey: &Survey) -> usize {
-        survey.thinned_bound * (size_of::<Node>() + size_of::<[f32; 3]>() + size_of::<u32>())
+        [size_of::<Node>(), size_of::<[f32; 3]>(), size_of::<u32>()]
+            .iter()
+            .map(|each| resident(survey.thinned_bound * each))
+            .sum()
     }
 
     /// The peak of [`prepare`](Self::prepare).

@@ -14,19 +14,22 @@ pub(crate) struct Survey {
     /// No fewer than the points that thinning leaves, and a few percent more at most.
     pub(super) thinned_bound: usize,
     pub(super) has_normals: bool,
-    low: Vector,
-    high: Vector,
+    /// The step between the coordinates that the file can store, where the scan lies.
+    pub(crate) precision: f64,
+    /// The middle and the diagonal of a box around the bulk of the points, which strays do not move.
+    centre: Vector,
+    size: f64,
 }
 
 impl Survey {
     pub(crate) fn of(file: &ScanFile, voxel: f64) -> Result<Self> {
         let (mut grid, mut cells, mut has_normals) = (Grid::new(voxel), DistinctCount::new(), false);
-        let (mut low, mut high) = (Vector::repeat(f64::INFINITY), Vector::repeat(f64::NEG_INFINITY));
+        let mut sample = EvenSample::new();
         let facts = file.read(|point| {
             let position = Vector::from(point.position);
-            (low, high) = (low.inf(&position), high.sup(&position));
             has_normals |= point.normal != [0.0; 3];
             cells.add(grid.cell(position));
+            sample.add(position);
         })?;
         let thinned_bound = cells.upper_bound().min(facts.points);
         if thinned_bound > MOST_THINNED_POINTS {
@@ -35,24 +38,68 @@ impl Survey {
                 "over a billion points remain after thinning; raise data.voxel",
             ));
         }
-        Ok(Self { facts, thinned_bound, has_normals, low, high })
-    }
-
-    /// The step between the coordinates that the file can store, where the scan lies.
-    pub(crate) fn precision(&self) -> f64 {
-        self.facts.precision.at(self.low.amax().max(self.high.amax()))
+        let (low, high) = sample.bulk();
+        let precision = facts.precision.at(low.amax().max(high.amax()));
+        Ok(Self {
+            facts,
+            thinned_bound,
+            has_normals,
+            precision,
+            centre: (low + high) / 2.0,
+            size: (high - low).norm(),
+        })
     }
 
     /// What normals turn towards, and that in words.
     pub(crate) fn sensor(&self, geometry: &Geometry) -> (Vector, &'static str) {
-        let (centre, size) = ((self.low + self.high) / 2.0, (self.high - self.low).norm());
         match (geometry.sensor, self.facts.viewpoint) {
             (Some(sensor), _) => (sensor.into(), "data.sensor"),
             (None, Some(viewpoint)) => (viewpoint.into(), "the file's viewpoint"),
-            (None, None) if centre.norm() <= 10.0 * size => (Vector::zeros(), "the origin"),
+            (None, None) if self.centre.norm() <= 10.0 * self.size => (Vector::zeros(), "the origin"),
             // So far from its origin, a scan is in map coordinates.
-            (None, None) => (centre + Vector::z() * 100.0 * size, "the sky (+z)"),
+            (None, None) => (self.centre + Vector::z() * 100.0 * self.size, "the sky (+z)"),
         }
+    }
+}
+
+/// Every so many points of a stream of any length.
+struct EvenSample {
+    points: Vec<Vector>,
+    seen: usize,
+    every: usize,
+}
+
+impl EvenSample {
+    const MOST: usize = 1024;
+
+    fn new() -> Self {
+        Self { points: Vec::with_capacity(Self::MOST), seen: 0, every: 1 }
+    }
+
+    fn add(&mut self, point: Vector) {
+        if self.seen.is_multiple_of(self.every) {
+            self.points.push(point);
+        }
+        self.seen += 1;
+        if self.points.len() == Self::MOST {
+            let mut keep = false;
+            self.points.retain(|_| {
+                keep = !keep;
+                keep
+            });
+            self.every *= 2;
+        }
+    }
+
+    /// The 5th and the 95th percentile of each axis.
+    fn bulk(mut self) -> (Vector, Vector) {
+        let (mut low, mut high, margin) = (Vector::zeros(), Vector::zeros(), self.points.len() / 20);
+        for axis in 0..3 {
+            self.points.sort_unstable_by(|a, b| a[axis].total_cmp(&b[axis]));
+            (low[axis], high[axis]) =
+                (self.points[margin][axis], self.points[self.points.len() - 1 - margin][axis]);
+        }
+        (low, high)
     }
 }
 

@@ -132,3 +132,11 @@ fn strays_are_counted_and_a_radius_that_finds_nothing_is_named() {
     let message = prepare(&points, None, &Geometry { radius: 0.04, ..GEOMETRY }).err().unwrap().to_string();
     assert!(message.contains("data.radius = 0.04") && message.contains("0.050"), "{message}");
 }
+
+#[test]
+fn a_stray_at_the_origin_does_not_bring_the_sensor_there() {
+    let mut points: Vec<_> = hills().iter().map(|point| point + MAP_ORIGIN).collect();
+    points.insert(0, Vector::zeros());
+    let cloud = prepare(&points, None, &Geometry { sensor: None, ..GEOMETRY }).unwrap();
+    assert!(cloud.centres.iter().all(|&centre| cloud.normals[centre as usize][2] > 0.0));
+}

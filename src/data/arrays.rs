@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::{Footprint, PREVIEW_STEP, SampleCheck, Source};
+use super::{Footprint, PREVIEW_STEP, SampleCheck, Source, listing_bytes};
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
 use crate::formats::npy::{NpyFile, NpyReader};
@@ -11,8 +11,8 @@ use crate::memory::plan::Plan;
 use crate::random::{Key, Purpose};
 use crate::size::{FLOAT, counted};
 
-/// The header and path of one file, generously.
-const BYTES_PER_FILE: usize = 512;
+/// A header's list of axes, and the holes that parsing it leaves.
+const SHAPE_BYTES: usize = 128;
 
 pub(crate) struct Arrays {
     /// Each with the index of its first sample among all files' samples.
@@ -30,7 +30,8 @@ pub(crate) struct Arrays {
 impl Arrays {
     /// All samples as one batch, in order. A file has one or two axes before a sample's own.
     pub(crate) fn in_order(paths: &[PathBuf], sample_axes: usize, check: SampleCheck) -> Result<Self> {
-        let (mut files, mut samples, mut sample_shape) = (Vec::<(usize, NpyFile)>::new(), 0, Vec::new());
+        let (mut files, mut samples, mut sample_shape) =
+            (Vec::<(usize, NpyFile)>::with_capacity(paths.len()), 0, Vec::new());
         for path in paths {
             let file = NpyFile::open(path)?;
             let refuse = |expected| {
@@ -106,7 +107,11 @@ impl Source for Arrays {
     }
 
     fn footprint(&self, _: &Plan) -> Footprint {
-        let resident = self.files.len() * BYTES_PER_FILE;
+        let resident = self
+            .files
+            .iter()
+            .map(|(_, file)| listing_bytes::<(usize, NpyFile)>(&file.path) + SHAPE_BYTES)
+            .sum();
         Footprint {
             opening: resident + 2 * BUFFER_BYTES,
             resident,

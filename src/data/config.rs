@@ -49,7 +49,7 @@ impl DataConfig {
         sample_axes: usize,
         check: SampleCheck,
     ) -> Result<Box<dyn Source>> {
-        let files = self.path.as_deref().map(list_files).transpose()?.unwrap_or_default();
+        let files = self.files()?;
         if files.iter().any(|file| has_extension(file, "npy")) {
             if let Some(other) = files.iter().find(|file| !has_extension(file, "npy")) {
                 return Err(Error::file(
@@ -61,15 +61,24 @@ impl DataConfig {
         }
         check(&[self.geometry.points, FEATURES])
             .map_err(|expected| Error::Usage(format!("data.points: expected {expected}")))?;
-        Ok(Box::new(self.scans(seed, batch)?))
+        Ok(Box::new(self.survey(files, seed, batch)?))
     }
 
     pub(crate) fn scans(&self, seed: u64, batch: usize) -> Result<Scans> {
-        let files = match &self.path {
-            Some(paths) => list_files(paths)?.iter().map(|path| ScanFile::at(path)).collect(),
-            None => vec![ScanFile::built_in("the built-in lidar scan", SAMPLE)],
-        };
-        Scans::survey(files, self.geometry, seed, batch)
+        self.survey(self.files()?, seed, batch)
+    }
+
+    /// None for the built-in sample.
+    fn files(&self) -> Result<Vec<PathBuf>> {
+        self.path.as_deref().map_or(Ok(Vec::new()), list_files)
+    }
+
+    fn survey(&self, files: Vec<PathBuf>, seed: u64, batch: usize) -> Result<Scans> {
+        if files.is_empty() {
+            let sample = ScanFile::built_in("the built-in lidar scan", SAMPLE);
+            return Scans::survey([sample].into_iter(), self.geometry, seed, batch);
+        }
+        Scans::survey(files.iter().map(|path| ScanFile::at(path)), self.geometry, seed, batch)
     }
 }
 
@@ -83,7 +92,7 @@ fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 fn list_folder(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
+    let mut files = Vec::<PathBuf>::new();
     for entry in folder.read_dir().map_err(Error::reading(folder))? {
         let entry = entry.map_err(Error::reading(folder))?;
         let (path, is_hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
@@ -91,7 +100,8 @@ fn list_folder(folder: &Path) -> Result<Vec<PathBuf>> {
             continue;
         }
         if ["ply", "npy"].iter().any(|extension| has_extension(&path, extension)) {
-            files.push(path);
+            // A copy has no spare capacity.
+            files.push(path.as_path().into());
         } else if ["pcd", "las", "laz", "xyz", "pts", "e57"]
             .iter()
             .any(|extension| has_extension(&path, extension))

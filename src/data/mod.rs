@@ -7,6 +7,7 @@ mod scans;
 mod synthetic;
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 pub(crate) use arrays::Arrays;
 pub(crate) use batch::Batch;
@@ -16,6 +17,7 @@ pub(crate) use synthetic::Synthetic;
 
 use crate::error::Result;
 use crate::memory::plan::Plan;
+use crate::size::resident;
 
 /// The step whose batch is shown in pictures and never trained on as such. Training counts from 1.
 pub(crate) const PREVIEW_STEP: usize = 0;
@@ -61,3 +63,8 @@ pub(crate) trait Source: Send + Sync {
 
 /// What a model takes as a sample. The error says what it expects.
 pub(crate) type SampleCheck<'a> = &'a dyn Fn(&[usize]) -> Result<(), String>;
+
+/// What a source holds for each file: its record, and its path there and in the folder's listing.
+fn listing_bytes<Record>(path: &Path) -> usize {
+    size_of::<Record>() + 2 * (size_of::<PathBuf>() + resident(path.as_os_str().len()))
+}

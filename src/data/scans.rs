@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Footprint, PREVIEW_STEP, Source};
+use super::{Footprint, PREVIEW_STEP, Source, listing_bytes};
 use crate::cloud::{Cloud, FEATURES, FEWEST_NEIGHBOURS, Geometry, PatchMaker, Survey};
 use crate::error::Result;
 use crate::formats::scan::ScanFile;
@@ -10,9 +10,6 @@ use crate::memory::plan::Plan;
 use crate::ops::kernel::{for_each, workers};
 use crate::random::{Key, Purpose};
 use crate::size::{counted, grouped};
-
-/// The path of one file, generously.
-const PATH_BYTES: usize = 256;
 
 struct Scan {
     file: ScanFile,
@@ -34,7 +31,12 @@ pub(crate) struct Scans {
 }
 
 impl Scans {
-    pub(super) fn survey(files: Vec<ScanFile>, geometry: Geometry, seed: u64, batch: usize) -> Result<Self> {
+    pub(super) fn survey(
+        files: impl ExactSizeIterator<Item = ScanFile>,
+        geometry: Geometry,
+        seed: u64,
+        batch: usize,
+    ) -> Result<Self> {
         let mut scans = Vec::with_capacity(files.len());
         for file in files {
             scans.push(Scan { survey: Survey::of(&file, geometry.voxel)?, file, cloud: None });
@@ -65,11 +67,11 @@ impl Scans {
         let (name, Geometry { voxel, radius, .. }) = (file.path.display(), self.geometry);
         let (finest, what) =
             if voxel > 0.0 { (voxel, "data.voxel") } else { (radius / 10.0, "a tenth of data.radius") };
-        if survey.precision() > finest {
+        if survey.precision > finest {
             log::warn!(
                 "{name}: its precision is {}, coarser than {what} ({finest}), so normals and features will be noisy; \
                  export it in doubles with more digits, or nearer to the origin",
-                survey.precision()
+                survey.precision
             );
         }
         if survey.facts.skipped > 0 {
@@ -78,8 +80,8 @@ impl Scans {
                 counted(survey.facts.skipped, "point")
             );
         }
-        if survey.facts.has_surplus {
-            log::warn!("{name}: the file goes on after all that its header lists, and the rest is ignored");
+        if let Some(doubt) = survey.facts.doubt {
+            log::warn!("{name}: {doubt}");
         }
     }
 }
@@ -103,7 +105,8 @@ impl Source for Scans {
 
     fn footprint(&self, plan: &Plan) -> Footprint {
         let (cached, streamed) = self.scans.split_at(plan.cached_files);
-        let (mut held, mut opening) = (self.scans.len() * (size_of::<Scan>() + PATH_BYTES), 0);
+        let (mut held, mut opening) =
+            (self.scans.iter().map(|scan| listing_bytes::<Scan>(&scan.file.path)).sum::<usize>(), 0);
         for scan in cached {
             opening = opening.max(held + Cloud::preparation_bytes(&scan.survey));
             held += Cloud::bytes(&scan.survey);

@@ -62,6 +62,9 @@ impl NpyFile {
         if promised > length - data_start {
             return Err(super::cut_off(path, promised, length - data_start));
         }
+        if promised < length - data_start {
+            log::warn!("{}: the file goes on after its first array, and the rest is ignored", path.display());
+        }
         Ok(Self {
             path: path.into(),
             shape: header.shape().iter().map(|&axis| axis as usize).collect(),
@@ -175,6 +178,15 @@ pub(crate) fn create(
     shape: &[usize],
     fortran_order: bool,
 ) -> Result<AtomicFile> {
+    let is_other_kind = path.metadata().is_ok_and(|existing| existing.is_file() && existing.len() > 0)
+        && !super::has_extension(path, "npy")
+        && NpyFile::open(path).is_err();
+    if is_other_kind {
+        return Err(Error::file(
+            path,
+            "it exists and is not an .npy file, so it is left as it is; name another output",
+        ));
+    }
     let letter = TYPES.iter().find(|(_, known)| *known == element).expect("a NumPy type").0.to_str();
     let order = if element.size() == 1 { "|" } else { Endianness::of_machine().to_str() };
     let axes: String = shape.iter().map(|axis| format!("{axis}, ")).collect();

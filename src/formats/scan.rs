@@ -20,13 +20,18 @@ pub(crate) struct Point {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Precision {
     pub(crate) absolute: f64,
-    /// Of the coordinate's power of two.
-    pub(crate) relative: f64,
+    /// Of the coordinate's power of two: a float's.
+    pub(crate) binary: f64,
+    /// Of the coordinate's power of ten: that of text with so many significant digits.
+    pub(crate) decimal: f64,
 }
 
 impl Precision {
     pub(crate) fn at(self, magnitude: f64) -> f64 {
-        self.absolute.max(self.relative * magnitude.log2().floor().exp2())
+        let decimal = self.decimal * 10f64.powf(magnitude.log10().floor());
+        // Without the noise of these products, which a message would show.
+        let decimal = format!("{decimal:.0e}").parse().unwrap_or(decimal);
+        self.absolute.max(self.binary * magnitude.log2().floor().exp2()).max(decimal)
     }
 }
 
@@ -38,8 +43,8 @@ pub(crate) struct Facts {
     pub(crate) skipped: usize,
     pub(crate) viewpoint: Option<[f64; 3]>,
     pub(crate) precision: Precision,
-    /// The file goes on after all that its header describes.
-    pub(crate) has_surplus: bool,
+    /// A sign that the file may be damaged, though it could be read.
+    pub(crate) doubt: Option<&'static str>,
 }
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
-use super::process::page_size;
+use crate::size::page_size;
 
 /// What a block of memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,10 +7,8 @@ use std::alloc::Layout;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::process::page_size;
-use crate::size::{KIB, MIB};
+use crate::size::{KIB, LARGE_BLOCK, MIB, page_size};
 
-const SMALLEST: usize = 32 * KIB;
 const HUGE_PAGE: usize = 2 * MIB;
 const MOST_SPANS: usize = 256;
 
@@ -39,7 +37,7 @@ fn pool() -> MutexGuard<'static, Pool> {
 }
 
 pub(super) fn serves(layout: Layout) -> bool {
-    layout.size() >= SMALLEST && layout.align() <= 4 * KIB
+    layout.size() >= LARGE_BLOCK && layout.align() <= 4 * KIB
 }
 
 /// Null if the kernel refuses.

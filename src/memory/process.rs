@@ -6,20 +6,15 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use super::plan::{Plan, Strategy};
 use crate::size::{KIB, MIB};
 
 /// Small allocations, the main thread's stack, and the threads that watch signals and draw progress.
 const SMALL_CHANGE: usize = 3 * MIB / 2;
-/// A worker's stack and its arena of small allocations.
-const PER_THREAD: usize = 128 * KIB;
-
-pub(super) fn page_size() -> usize {
-    #[cfg(target_os = "linux")]
-    // SAFETY: `sysconf` only reads.
-    return unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    #[cfg(not(target_os = "linux"))]
-    return 16 * KIB;
-}
+/// The stack of a thread that only waits.
+const PER_THREAD: usize = 40 * KIB;
+/// What one that works adds to its stack and to its arena of small allocations.
+const PER_BUSY_THREAD: usize = 88 * KIB;
 
 /// The number after `name` in a file of `name value` lines.
 fn field(file: impl AsRef<Path>, name: &str) -> Option<usize> {
@@ -39,9 +34,10 @@ pub(crate) fn peak_rss() -> Option<usize> {
 }
 
 /// What the process takes before any tensor: its code, small allocations and threads.
-pub(crate) fn floor(threads: usize) -> usize {
+pub(crate) fn floor(plan: &Plan) -> usize {
     let image = IMAGE.as_ref().map_or(32 * MIB, |mappings| mappings.iter().map(Range::len).sum());
-    image + SMALL_CHANGE + threads * PER_THREAD
+    let busy = if plan.strategy == Strategy::Fused { plan.threads.min(plan.chunk) } else { plan.threads };
+    image + SMALL_CHANGE + plan.threads * PER_THREAD + busy * PER_BUSY_THREAD
 }
 
 /// Maps in the program's code now. Left to page faults, anything from half to all of it would count

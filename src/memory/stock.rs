@@ -20,6 +20,11 @@ pub(crate) fn matmul_residue(threads: usize) -> usize {
     threads * gemm_common::cache::CACHE_INFO[1].cache_bytes
 }
 
+/// Gives every thread its buffer now. With fewer cores than threads, chance would decide which get one.
+pub(super) fn settle_matmul_residue() {
+    rayon::broadcast(|_| gemm_common::gemm::L2_SLAB.with(|_| ()));
+}
+
 impl Tape {
     pub(crate) fn linear(&mut self, layer: &str, input: Value, outputs: usize) -> Value {
         let (inputs, shape) = (input.width(), input.widened(outputs));

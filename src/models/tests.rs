@@ -55,7 +55,7 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
                 );
                 Ok(())
             });
-            trace.losses.extend(stepped.ok().unwrap().losses);
+            trace.losses.extend(stepped.unwrap().losses);
         }
         trace.movement =
             flat(session.model(), true).iter().zip(start).map(|(now, start)| now - start).collect();

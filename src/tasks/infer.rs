@@ -20,6 +20,10 @@ use crate::train::{CONFIG_FILE, RunConfig, WEIGHTS_FILE, Workload};
 /// The config of `model`, a run folder or a weights file. Later layers win: the run's budget, `file`,
 /// what the weights carry, then `overrides`.
 pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Settings) -> Result<RunConfig> {
+    if overrides.has("model.weights") {
+        return Err(overrides
+            .refuse("model.weights", "the weights are the command's first argument; name them there"));
+    }
     let (weights, run_config) =
         (if model.is_dir() { model.join(WEIGHTS_FILE) } else { model.into() }, model.join(CONFIG_FILE));
     let carried = WeightsFile::open(&weights)?
@@ -64,7 +68,7 @@ pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &
         {
             true => file.append(bytemuck::cast_slice(outputs)),
             false => Err(Error::Failed(format!(
-                "the model overflows on {}; check the scale of its values",
+                "the model overflows on {}; check the scale of its values, and that training did not diverge",
                 input.display()
             ))),
         })

@@ -18,9 +18,8 @@ use crate::train::RunConfig;
 /// `[count, points, 4]` from a scan, which are the first step's batch. A folder adds an axis of scans.
 pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path) -> Result<ArrayReport> {
     let start = Instant::now();
-    super::check_apart([scan], [Some(out)])?;
     let mut scans = DataConfig { path: Some(vec![scan.into()]), ..config.data }.scans(config.seed, count)?;
-    let memory = MemoryConfig { budget: config.memory.budget, ..MemoryConfig::default() };
+    let memory = MemoryConfig { budget: config.memory.budget, strategy: Some(Strategy::Fused), chunk: None };
     let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;
     let files = scans.steps_per_epoch();
     let shape = [&[files, count][usize::from(!scan.is_dir())..], scans.sample_shape()].concat();
@@ -70,6 +69,6 @@ impl Job for Cutting<'_> {
     fn peak_bytes(&self, plan: &Plan) -> usize {
         let (data, patch) = (self.0.footprint(plan), self.0.sample_shape().iter().product::<usize>() * FLOAT);
         let cutting = data.resident + data.filling + plan.chunk * patch;
-        process::floor(plan.threads) + BUFFER_BYTES + data.opening.max(cutting)
+        process::floor(plan) + BUFFER_BYTES + data.opening.max(cutting)
     }
 }

@@ -17,7 +17,7 @@ use run_folder::RunFolder;
 pub(crate) use run_folder::{CONFIG_FILE, Destination, WEIGHTS_FILE};
 use serde::Serialize;
 use serde_json::{Map, Value};
-pub(crate) use session::{Session, StepError};
+pub(crate) use session::Session;
 pub(crate) use workload::Workload;
 
 use crate::data::Source;
@@ -106,6 +106,12 @@ pub(crate) fn train_as_planned(
             counted(steps, "step"),
             run.folder.path.display()
         );
+        let own = run.weights().canonicalize().ok();
+        if own.is_some() && config.model.weights.as_ref().and_then(|start| start.canonicalize().ok()) == own {
+            log::warn!(
+                "this run replaces the weights that it starts from, so its {CONFIG_FILE} will not repeat it"
+            );
+        }
         watcher.start(steps);
         let (mut first_loss, mut loss, mut seconds) = (None, f64::NAN, 0.0);
         for step in 1..=steps {
@@ -147,21 +153,21 @@ impl Run<'_> {
         let start = Instant::now();
         let stepped = match self.session.step(step, &mut |_, _| Ok(())) {
             Ok(stepped) => stepped,
-            Err(StepError::Other(error)) => {
+            Err(Error::NotFinite { what, mut kept, advice }) => {
+                if let Some(good) = self.session.restore_last_good() {
+                    self.save_weights()?;
+                    kept = format!(
+                        "; {} holds the last good weights, those after {}",
+                        self.weights().display(),
+                        counted(good, "step")
+                    );
+                }
+                return Err(Error::NotFinite { what, kept, advice });
+            }
+            Err(error) if step == 1 => return Err(error),
+            Err(error) => {
                 self.save_weights()?;
                 return Err(self.explain_interrupt(error, step - 1));
-            }
-            Err(StepError::NotFinite(what)) => {
-                let good = self.session.restore_last_good();
-                self.save_weights()?;
-                let kept = format!(
-                    "{} holds the last good weights, those after {}",
-                    self.weights().display(),
-                    counted(good, "step")
-                );
-                return Err(Error::Failed(format!(
-                    "{what} at step {step}; {kept}. Lower optimizer.lr, or scale the data down"
-                )));
             }
         };
         let names =

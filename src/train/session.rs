@@ -11,18 +11,6 @@ use crate::memory::plan::Plan;
 use crate::models::state::values;
 use crate::models::{Model, Preview};
 
-pub(crate) enum StepError {
-    /// Says what turned non-finite.
-    NotFinite(String),
-    Other(Error),
-}
-
-impl From<Error> for StepError {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
-}
-
 pub(crate) struct Stepped {
     /// One for each objective.
     pub(crate) losses: Vec<f64>,
@@ -40,7 +28,7 @@ pub(crate) struct Session {
     plan: Plan,
     device: Device,
     /// The latest tensors that gave a finite loss, and the steps that they had taken.
-    last_good: (Vec<Vec<f32>>, usize),
+    last_good: (Vec<Vec<f32>>, Option<usize>),
 }
 
 impl Session {
@@ -63,25 +51,25 @@ impl Session {
             .iter()
             .map(|objective| optimizer(objective.parameters))
             .collect();
-        Ok(Self { last_good: (snapshot(&*model), 0), model, optimizers, source, plan, device })
+        Ok(Self { last_good: (snapshot(&*model), None), model, optimizers, source, plan, device })
     }
 
     pub(crate) fn model(&self) -> &dyn Model {
         &*self.model
     }
 
-    pub(crate) fn step(&mut self, step: usize, inspect: Inspector) -> Result<Stepped, StepError> {
+    pub(crate) fn step(&mut self, step: usize, inspect: Inspector) -> Result<Stepped> {
         let mut batch = Batch::begin(&mut *self.source, step, &self.plan, &self.device)?;
         let mut losses = Vec::new();
         for (objective, optimizer) in self.optimizers.iter_mut().enumerate() {
             let outcome = self.model.differentiate(objective, &mut batch, self.plan.strategy)?;
             if !outcome.loss.is_finite() {
-                return Err(StepError::NotFinite(format!("the loss turned non-finite ({})", outcome.loss)));
+                return Err(not_finite("the loss", step, step > 1));
             }
             inspect(&*self.model, &outcome)?;
             if objective == 0 {
                 self.last_good.0.clear();
-                self.last_good = (snapshot(&*self.model), step - 1);
+                self.last_good = (snapshot(&*self.model), Some(step - 1));
             }
             outcome.update_running_statistics();
             optimizer.begin_step();
@@ -92,19 +80,19 @@ impl Session {
                 }
                 // `fold` vectorises; `all` does not.
                 if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-                    spoilt.get_or_insert_with(|| format!("{} turned non-finite", slot.name));
+                    spoilt.get_or_insert_with(|| slot.name.clone());
                 }
             });
-            if let Some(what) = spoilt {
-                return Err(StepError::NotFinite(what));
+            if let Some(name) = spoilt {
+                return Err(not_finite(&name, step, true));
             }
             losses.push(outcome.loss);
         }
         Ok(Stepped { losses, samples: batch.split.samples })
     }
 
-    /// Returns how many steps those weights had taken.
-    pub(super) fn restore_last_good(&mut self) -> usize {
+    /// Returns how many steps those weights had taken, or `None` if no loss was ever finite.
+    pub(super) fn restore_last_good(&mut self) -> Option<usize> {
         let mut tensors = self.last_good.0.iter();
         self.model
             .edit(&mut |_, values| values.copy_from_slice(tensors.next().expect("a snapshot of this model")));
@@ -114,6 +102,15 @@ impl Session {
     pub(super) fn preview(&mut self) -> Result<Preview> {
         self.model.preview(Batch::begin(&mut *self.source, PREVIEW_STEP, &self.plan, &self.device)?)
     }
+}
+
+fn not_finite(what: &str, step: usize, has_updated: bool) -> Error {
+    let advice = if has_updated {
+        "Lower optimizer.lr, or scale the data down"
+    } else {
+        "Check the scale of the data and of model.weights"
+    };
+    Error::NotFinite { what: format!("{what} turned non-finite at step {step}"), kept: String::new(), advice }
 }
 
 fn snapshot(model: &dyn Model) -> Vec<Vec<f32>> {

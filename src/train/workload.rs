@@ -62,7 +62,7 @@ impl<'a> Workload<'a> {
 
     pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
         let (ledger, data) = (Ledger::new("start"), self.source.footprint(plan));
-        let _floor = ledger.hold(Kind::Floor, process::floor(plan.threads));
+        let _floor = ledger.hold(Kind::Floor, process::floor(plan));
         ledger.phase("open data");
         ledger.touch(Kind::Data, data.opening);
         let _data = ledger.hold(Kind::Data, data.resident);

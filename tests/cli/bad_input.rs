@@ -90,6 +90,15 @@ fn bad_data_is_refused_by_name_before_anything_is_written() {
     sandbox.run(&format!("train {TINY} --set data.path=good.npy"));
     sandbox.refused("infer runs/pointcloud --input nan.npy --out y.npy", &["nan.npy", "NaN"]);
     sandbox.refused("infer runs/pointcloud --input good.npy --out ./good.npy", &["also an input"]);
+    sandbox.refused(
+        "infer runs/pointcloud --input good.npy --out runs/pointcloud/config.toml",
+        &["not an .npy file"],
+    );
+    sandbox.refused("patches scans/a.ply --out scans/a.ply", &["not an .npy file"]);
+    sandbox.refused(
+        "infer runs/pointcloud --input good.npy --out y.npy --set model.weights=w",
+        &["first argument"],
+    );
     sandbox.refused("infer texts --input good.npy --out y.npy", &["model.safetensors", "no such file"]);
     assert!(!sandbox.path("y.npy").exists());
 }

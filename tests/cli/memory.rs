@@ -36,6 +36,7 @@ fn the_predicted_peak_is_within_a_tenth_of_the_measured_one_and_never_under() {
             "--input 4,1024,4 --set threads=2",
             "--input 9,300,4 --set threads=3 --set model.hidden=2000 --set model.grid=7 --set optimizer.kind=sgd",
             "--input 3,100,4 --set threads=1 --set model.hidden=40 --set model.grid=50 --set optimizer.amsgrad=true",
+            "--input 2,200,4 --set threads=64",
             "--input 40,700,4 --set threads=2 --inference",
         ] {
             let line = format!(
@@ -100,6 +101,20 @@ fn scans_that_do_not_fit_together_give_the_same_run() {
             == sandbox.read("runs/pointcloud-2/model.safetensors")
     );
     within_smallest_budget(&sandbox, "patches scans --count 500 --out x.npy");
+}
+
+#[test]
+fn thousands_of_small_files_with_long_paths_are_in_the_forecast() {
+    let (sandbox, folder) = (Sandbox::new(), ["d".repeat(200), "e".repeat(200), "f".repeat(200)].join("/"));
+    for index in 0..3000 {
+        sandbox.write(&format!("{folder}/scans/{index}.ply"), scan(index, 200, 2.0, [0.0; 2]));
+        sandbox.save(&format!("{folder}/arrays/{index}.npy"), "<f4", &[1, 2, 4], &[0.5; 8]);
+    }
+    for kind in ["scans", "arrays"] {
+        let report = sandbox.run(&format!("train {TINY} --set data.path={folder}/{kind} --set data.voxel=0"));
+        let ratio = number(&report["predicted_peak_bytes"]) / number(&report["peak_rss_bytes"]);
+        assert!((1.0..=1.1).contains(&ratio), "{kind}: {ratio}");
+    }
 }
 
 #[test]

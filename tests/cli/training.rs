@@ -146,6 +146,20 @@ fn a_loss_that_turns_non_finite_stops_the_run_and_keeps_the_last_good_weights() 
     }
 }
 
+#[test]
+fn a_first_loss_that_is_not_finite_blames_the_data_and_saves_nothing() {
+    let sandbox = Sandbox::new();
+    sandbox.save(
+        "x.npy",
+        "<f4",
+        &[4, 9, 4],
+        &noise(0, 144).iter().map(|draw| draw * 1e25).collect::<Vec<_>>(),
+    );
+    let (reply, _) = sandbox.expect(1, &format!("train {TINY} --set data.path=x.npy"));
+    assert!(reply["error"].as_str().unwrap().contains("scale of the data"), "{reply}");
+    assert!(!sandbox.path("runs/pointcloud/model.safetensors").exists());
+}
+
 #[cfg(unix)]
 #[test]
 fn an_interrupted_run_saves_its_weights_and_holds_its_folder_until_then() {

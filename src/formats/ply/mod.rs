@@ -12,7 +12,7 @@ use super::element::Element;
 use super::scan::{Facts, Point, Precision};
 use crate::error::{Error, Result};
 use header::{Encoding, Header, Table};
-use records::Records;
+use records::{Digits, Records};
 
 /// Reads all tables, so that a cut anywhere is found. The caller counts the points.
 pub(super) fn read(
@@ -31,7 +31,7 @@ pub(super) fn read(
     check_length(path, &header, length.saturating_sub(header.bytes))?;
 
     let mut records = Records::new(input, &header);
-    let (mut viewpoint, mut finest_digit) = (None, [i32::MAX; 3]);
+    let (mut viewpoint, mut finest) = (None, None);
     for table in header.tables.iter().filter(|table| !table.properties.is_empty()) {
         // PCL stores the sensor's place in a `camera` element.
         let camera = table.find(["view_px", "view_py", "view_pz"]);
@@ -41,17 +41,20 @@ pub(super) fn read(
             let pick = |places: [usize; 3]| places.map(|place| records.values[place]);
             if std::ptr::eq(table, vertices) {
                 visit(Point { position: pick(position), normal: normal.map_or([0.0; 3], pick) });
-                for (finest, place) in finest_digit.iter_mut().zip(position) {
-                    *finest = records.last_digits.get(place).map_or(*finest, |&digit| digit.min(*finest));
-                }
+                let printed = position.iter().filter_map(|&place| records.digits.get(place).copied());
+                finest = printed.chain(finest).reduce(Digits::finest);
             } else if let Some(camera) = camera {
                 viewpoint.get_or_insert(pick(camera));
             }
         }
     }
-    let precision = precision(position.map(|place| vertices.properties[place].element), finest_digit);
-    let has_surplus = records.has_more().map_err(Error::reading(path))?;
-    Ok(Facts { viewpoint, precision, has_surplus, ..Facts::default() })
+    let precision = precision(position.map(|place| vertices.properties[place].element), finest);
+    Ok(Facts {
+        viewpoint,
+        precision,
+        doubt: records.doubt().map_err(Error::reading(path))?,
+        ..Facts::default()
+    })
 }
 
 /// Refuses a binary file that is plainly too short, without reading it.
@@ -74,23 +77,17 @@ fn bad_record(path: &Path, table: &Table, row: u64, error: &io::Error) -> Error 
     Error::file(path, format_args!("{problem}; copy or export it again"))
 }
 
-/// The coarsest of the three axes' types and, in a text file, of their printed digits.
-fn precision(elements: [Element; 3], finest_digit: [i32; 3]) -> Precision {
-    let relative = elements.map(|element| match element {
+/// That of the coarsest axis's type and, in a text file, of the most finely printed coordinates.
+fn precision(elements: [Element; 3], printed: Option<Digits>) -> Precision {
+    let binary = elements.map(|element| match element {
         Element::F16 => f64::from(half::f16::EPSILON),
         Element::F32 => f64::from(f32::EPSILON),
         _ => f64::EPSILON,
     });
-    // An axis of whole numbers may be a flat scan's constant, so it counts only if all are, or it skips digits.
-    let (finest, coarsest) = (
-        finest_digit.into_iter().fold(i32::MAX, i32::min),
-        finest_digit.into_iter().fold(i32::MIN, i32::max),
-    );
-    let printed = match coarsest {
-        i32::MAX => 0.0,
-        0 => 10f64.powi(finest),
-        _ => 10f64.powi(coarsest),
-    };
     let whole = if elements.iter().all(|element| element.is_float()) { 0.0 } else { 1.0 };
-    Precision { absolute: printed.max(whole), relative: relative.into_iter().fold(0.0, f64::max) }
+    Precision {
+        absolute: printed.map_or(0.0, |digits| 10f64.powi(digits.last)).max(whole),
+        binary: binary.into_iter().fold(0.0, f64::max),
+        decimal: printed.map_or(0.0, |digits| 10f64.powi(1 - digits.significant)),
+    }
 }

@@ -16,8 +16,8 @@ pub(super) struct Records<'a> {
     newline: u8,
     /// The last record: a value for each property; for a list, its length.
     pub(super) values: Vec<f64>,
-    /// For each of those values in a text file, the power of ten of its last digit.
-    pub(super) last_digits: Vec<i32>,
+    /// For each of those values in a text file, how it was printed.
+    pub(super) digits: Vec<Digits>,
 }
 
 impl<'a> Records<'a> {
@@ -30,24 +30,29 @@ impl<'a> Records<'a> {
             line: lines,
             newline,
             values: Vec::new(),
-            last_digits: Vec::new(),
+            digits: Vec::new(),
         }
     }
 
     /// Fails with `UnexpectedEof` at the end of the file, and `InvalidData` on a malformed record.
     pub(super) fn next(&mut self, table: &Table) -> io::Result<()> {
         self.values.clear();
-        self.last_digits.clear();
+        self.digits.clear();
         match self.encoding {
             Encoding::Ascii => self.next_text(table),
             Encoding::Binary { big_endian } => self.next_binary(table, big_endian),
         }
     }
 
-    /// Whether more than blank space follows.
-    pub(super) fn has_more(&mut self) -> io::Result<bool> {
+    /// What is odd about the end of the file, once all records are read.
+    pub(super) fn doubt(&mut self) -> io::Result<Option<&'static str>> {
         // 0x1a ends a DOS text file.
-        Ok(self.input.fill_buf()?.iter().any(|byte| !byte.is_ascii_whitespace() && *byte != 0x1a))
+        if self.input.fill_buf()?.iter().any(|byte| !byte.is_ascii_whitespace() && *byte != 0x1a) {
+            return Ok(Some("the file goes on after all that its header lists, and the rest is ignored"));
+        }
+        let ends_in_a_number = self.encoding == Encoding::Ascii
+            && self.buffer.last().is_some_and(|byte| !byte.is_ascii_whitespace());
+        Ok(ends_in_a_number.then_some("its last line has no end, so its last number may be cut off"))
     }
 
     fn next_binary(&mut self, table: &Table, big_endian: bool) -> io::Result<()> {
@@ -102,7 +107,7 @@ impl<'a> Records<'a> {
                 words.nth(list_length(value)? - 1).ok_or_else(missing)?;
             }
             self.values.push(if property.element == Element::F32 { f64::from(value as f32) } else { value });
-            self.last_digits.push(last_digit(word));
+            self.digits.push(Digits::of(word));
         }
         match words.next() {
             Some(word) if table.name == "vertex" => Err(invalid(format!(
@@ -127,9 +132,27 @@ fn number(word: &str) -> Option<f64> {
     word.parse().ok().or_else(|| (word.contains("nan(") || word.contains("1.#")).then_some(f64::NAN))
 }
 
-/// -2 for `1.25`, and 1 for `4.48551e+06`.
-fn last_digit(word: &str) -> i32 {
-    let (digits, exponent) = word.split_once(['e', 'E']).unwrap_or((word, "0"));
-    let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
-    exponent.parse::<i32>().unwrap_or(0).saturating_sub(decimals as i32)
+#[derive(Clone, Copy)]
+pub(super) struct Digits {
+    /// The power of ten of the last one: -2 for `1.25`, and 1 for `4.48551e+06`.
+    pub(super) last: i32,
+    pub(super) significant: i32,
+}
+
+impl Digits {
+    fn of(word: &str) -> Self {
+        let (digits, exponent) = word.split_once(['e', 'E']).unwrap_or((word, "0"));
+        let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
+        let significant =
+            digits.bytes().filter(u8::is_ascii_digit).skip_while(|&digit| digit == b'0').count();
+        Self {
+            last: exponent.parse::<i32>().unwrap_or(0).saturating_sub(decimals as i32),
+            significant: significant as i32,
+        }
+    }
+
+    /// The finer of each.
+    pub(super) fn finest(self, other: Self) -> Self {
+        Self { last: self.last.min(other.last), significant: self.significant.max(other.significant) }
+    }
 }

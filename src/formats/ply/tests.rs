@@ -102,7 +102,7 @@ fn precision_follows_the_type_and_the_printed_digits() {
     let step = |kind, body| read(text(kind, 1, body)).unwrap().1.precision.at(4_485_513.72);
     assert_eq!(step("float", "701362.56 4485513.72 1.25"), 0.5);
     assert_eq!(step("double", "701362.56 4485513.72 0"), 0.01);
-    assert_eq!(step("double", "701363 4.48551e+06 1.25"), 10.0);
+    assert_eq!(step("double", "0.123456 4.48551e+06 1.25"), 10.0);
 }
 
 #[test]
@@ -122,5 +122,10 @@ fn names_what_is_wrong() {
         let message = read(&file).unwrap_err().to_string();
         assert!(message.contains(problem), "{message}");
     }
-    assert!(read(text("float", 1, "1 2 3\n4 5 6\n")).unwrap().1.has_surplus);
+    let doubt = |body| read(text("float", 1, body)).unwrap().1.doubt;
+    assert!(
+        doubt("1 2 3\n4 5 6\n").unwrap().contains("goes on")
+            && doubt("1 2 3").unwrap().contains("may be cut off")
+    );
+    assert_eq!(doubt("1 2 3\n\n"), None);
 }

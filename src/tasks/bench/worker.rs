@@ -1,8 +1,8 @@
 //! One variant of a benchmark, in a process of its own so that its peak is its own.
 
 use std::path::Path;
-use std::process::Command;
-use std::time::Instant;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::memory::process;
 use crate::models::Work;
 use crate::tasks::Subject;
 use crate::tasks::infer::Evaluator;
-use crate::train::{Session, StepError, Workload};
+use crate::train::{Session, Workload};
 
 /// The hidden command that runs [`work`].
 pub(crate) const WORKER_COMMAND: &str = "bench-worker";
@@ -47,7 +47,17 @@ pub(super) fn spawn(
         command.args(["--input", &shape.iter().map(usize::to_string).collect::<Vec<_>>().join(",")]);
     }
     command.args(subject.inference.then_some("--inference"));
-    let output = command.output().map_err(|error| failed(&error))?;
+    // The reply is far smaller than a pipe's buffer, so it can wait there.
+    let mut child =
+        command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map_err(|error| failed(&error))?;
+    while child.try_wait().map_err(|error| failed(&error))?.is_none() {
+        if let Err(interrupted) = crate::interrupt::check() {
+            child.kill().and_then(|()| child.wait()).map_err(|error| failed(&error))?;
+            return Err(interrupted);
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let output = child.wait_with_output().map_err(|error| failed(&error))?;
     crate::interrupt::check()?;
     serde_json::from_slice(&output.stdout).map_err(|_| {
         let reply: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
@@ -75,17 +85,12 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
         }
         Work::Train => {
             let mut session = Session::open(config, source, plan)?;
-            let failure = |error| match error {
-                StepError::NotFinite(what) => Error::Failed(what),
-                StepError::Other(error) => error,
-            };
-            let warm_up = session.step(1, &mut |model, outcome| {
+            session.step(1, &mut |model, outcome| {
                 let mut gradients =
                     model.tensors().into_iter().filter_map(|(slot, _)| outcome.gradients.of(slot.id));
                 gradients.try_for_each(|gradient| file.append(bytemuck::cast_slice(gradient)))
-            });
-            warm_up.map_err(failure)?;
-            time(runs, |run| session.step(2 + run, &mut |_, _| Ok(())).map(drop).map_err(failure))
+            })?;
+            time(runs, |run| session.step(2 + run, &mut |_, _| Ok(())).map(drop))
         }
     })?;
     file.commit()?;

@@ -117,7 +117,16 @@ fn run_once(subject: &Subject, source: Box<dyn Source>, plan: Plan) -> Result<us
             config.train = config.train.for_one_step();
             let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
             let destination = Destination::Named { path: folder.path().into(), overwrite: false };
-            train::train_as_planned(&config, source, plan, &destination, &mut ())?;
+            // The folder is about to go, so no message may point into it.
+            train::train_as_planned(&config, source, plan, &destination, &mut ()).map_err(
+                |error| match error {
+                    Error::NotFinite { what, advice, .. } => {
+                        Error::NotFinite { what, kept: String::new(), advice }
+                    }
+                    Error::Interrupted(_) => Error::Interrupted(String::new()),
+                    other => other,
+                },
+            )?;
         }
     }
     process::peak_rss().ok_or_else(|| Error::Failed("--measure needs Linux, to read the peak RSS".into()))
