@@ -5,7 +5,7 @@
 mod support;
 
 use burn::tensor::Tensor;
-use leanburn::ops::{Count, window_count};
+use leanburn::ops::{Count, WindowOptions, window_count};
 use support::{assert_equal, filled, time, time_one_read};
 
 fn main() {
@@ -18,7 +18,7 @@ fn main() {
         {
             check(&mask, side, count);
             let seconds = time(&format!("{count:?} in {side}x{side}"), 9, || {
-                window_count(mask.clone(), [side; 2], [1, 1], count)
+                window_count(mask.clone(), WindowOptions::new([side; 2]).with_count(count))
             });
             println!("  {:.2} reads", seconds / read);
         }
@@ -27,7 +27,7 @@ fn main() {
     println!("a single 1 in [1, 1, 512, 512]");
     let mask = filled(0, [1, 1, 512, 512], |_| 0.0).slice_fill([0..1, 0..1, 256..257, 256..257], 1.0);
     for side in [11, 101] {
-        let count = || window_count(mask.clone(), [side; 2], [1, 1], Count::Channels).unwrap();
+        let count = || window_count(mask.clone(), WindowOptions::new([side; 2])).unwrap();
         assert_eq!(count().sum().into_scalar::<i64>(), (side * side) as i64);
         time(&format!("Channels in {side}x{side}"), 101, count);
     }
@@ -35,7 +35,10 @@ fn main() {
 
 /// Against the definition, at both corners and at windows spread between them.
 fn check(mask: &Tensor<4>, side: usize, count: Count) {
-    let (counts, last) = (window_count(mask.clone(), [side; 2], [1, 1], count).unwrap().float(), 512 - side);
+    let (counts, last) = (
+        window_count(mask.clone(), WindowOptions::new([side; 2]).with_count(count)).unwrap().float(),
+        512 - side,
+    );
     for (top, left) in (0..=16).map(|step| (step * last / 16, step * step * last / 256)) {
         let ones: Tensor<2> =
             mask.clone().narrow(2, top, side).narrow(3, left, side).sum_dim(3).sum_dim(2).flatten(1, 3);

@@ -15,8 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let rows = Tensor::<2>::random([300, 1024], Distribution::Uniform(-2.0, -1.0), &device).require_grad();
     let chosen = Tensor::<1>::random([300], Distribution::Default, &device).greater_elem(0.5);
 
-    let max =
-        profiler.measure("forward", || masked_max(rows.clone(), chosen, 0).expect("a flag for each row"));
+    let max = profiler.measure("forward", || masked_max(rows.clone(), chosen, 0))?;
     let gradients = profiler.measure("backward", || max.clone().sum().backward());
     let winners = rows.grad(&gradients).expect("the rows need a gradient").sum().into_scalar::<f32>();
     println!(

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use burn::tensor::{Bool, Device, Tensor, TensorData};
-use leanburn::ops::{Count, OpError, window_count};
+use leanburn::ops::{OpError, WindowOptions, window_count};
 
 fn main() -> Result<(), OpError> {
     let shape = [1, 1600, 512, 512];
@@ -14,7 +14,7 @@ fn main() -> Result<(), OpError> {
     let mask = Tensor::<4, Bool>::from_data(TensorData::new(flags, shape), &Device::flex());
 
     let start = Instant::now();
-    let counts = window_count(mask, [40, 40], [1, 1], Count::Channels)?;
+    let counts = window_count(mask, WindowOptions::new([40, 40]))?;
     println!("{:?} in {:.3} s", counts.dims(), start.elapsed().as_secs_f64());
     println!(
         "from {} to {} channels a window",

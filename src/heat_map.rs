@@ -22,7 +22,7 @@ pub(crate) struct HeatMap {
     axes: [(usize, usize); 2],
     shrink: [usize; 2],
     size: [usize; 2],
-    cells: Vec<f32>,
+    cells: Vec<f64>,
     position: usize,
 }
 
@@ -39,7 +39,7 @@ impl HeatMap {
             axes,
             shrink,
             size,
-            cells: vec![f32::NEG_INFINITY; size[0] * size[1]],
+            cells: vec![f64::NEG_INFINITY; size[0] * size[1]],
             position: 0,
         })
     }
@@ -50,8 +50,8 @@ impl HeatMap {
             let [row, column] =
                 [0, 1].map(|axis| self.position / self.axes[axis].1 % self.axes[axis].0 / self.shrink[axis]);
             let cell = &mut self.cells[row * self.size[1] + column];
-            if crate::ops::kernel::beats(value as f32, *cell) {
-                *cell = value as f32;
+            if crate::ops::kernel::beats(value, *cell) {
+                *cell = value;
             }
             self.position += 1;
         }
@@ -59,15 +59,16 @@ impl HeatMap {
 
     /// Viridis from the least finite value, dark blue, to the greatest, yellow. Returns that range.
     pub(crate) fn commit(self) -> Result<[f64; 2]> {
-        let finite = self.cells.iter().filter(|cell| cell.is_finite()).map(|&cell| f64::from(cell));
+        let finite = self.cells.iter().copied().filter(|cell| cell.is_finite());
         let [low, high] =
             finite.map(|cell| [cell; 2]).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]).unwrap_or_default();
-        let colour = |&cell: &f32| match f64::from(cell) {
+        let colour = |&cell: &f64| match cell {
             cell if cell.is_nan() => NOT_A_NUMBER,
             f64::NEG_INFINITY => NEGATIVE_INFINITY,
             cell => {
                 let colour = ViridisRGB::get_color(
-                    ((cell - low) / (high - low).max(f64::MIN_POSITIVE)).clamp(0.0, 1.0),
+                    ((cell / 2.0 - low / 2.0) / (high / 2.0 - low / 2.0).max(f64::MIN_POSITIVE))
+                        .clamp(0.0, 1.0),
                 );
                 [colour.0, colour.1, colour.2]
             }

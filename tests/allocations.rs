@@ -3,7 +3,7 @@
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::tensor::{Bool, Device, Distribution, Tensor};
 use leanburn::memory::{CountingAllocator, Measurement, Output, Profiler};
-use leanburn::ops::{Count, list_max, masked_max, recomputed_max, stream_max, window_count};
+use leanburn::ops::{WindowOptions, list_max, masked_max, recomputed_max, stream_max, window_count};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
@@ -67,7 +67,8 @@ fn a_masked_max_copies_nothing() {
     let mask: Tensor<1, Bool> = random([300]).greater_elem(0.5);
     let (max, forward) = measure(|| masked_max(rows.clone(), mask.clone(), 0).unwrap());
     let (_, backward) = measure(|| max.sum().backward());
-    let (_, transposed) = measure(|| masked_max(rows.clone().transpose(), mask, 1).unwrap());
+    let (_, transposed) =
+        measure(|| masked_max(rows.clone().transpose(), mask.expand([1024, 300]), 1).unwrap());
     assert!(forward.peak_bytes.max(transposed.peak_bytes) < size / 20, "{forward:?} {transposed:?}");
     assert!((size..size + size / 20).contains(&(backward.peak_bytes + size / 100)), "{backward:?}");
 }
@@ -87,7 +88,7 @@ fn recomputing_takes_the_same_for_any_number_of_maps() {
 fn a_window_count_takes_the_same_for_any_number_of_channels() {
     let [few, many] = [64, 640].map(|channels| {
         let mask = Tensor::<4>::ones([1, channels, 128, 128], &Device::flex());
-        measure(|| window_count(mask.clone(), [9, 9], [1, 1], Count::Channels).unwrap()).1.peak_bytes
+        measure(|| window_count(mask.clone(), WindowOptions::new([9, 9])).unwrap()).1.peak_bytes
     });
     assert!(many < few + few / 10, "{few} and {many}");
 }

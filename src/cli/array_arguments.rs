@@ -6,7 +6,9 @@ use clap::Args;
 
 use super::arguments::{choice, count};
 use crate::error::{Error, Result};
-use crate::ops::Count;
+use crate::memory::plan::on_threads;
+use crate::ops::{Count, WindowOptions};
+use crate::settings::Settings;
 use crate::tasks::{ArrayReport, max, window_count};
 use crate::train::RunConfig;
 
@@ -52,16 +54,9 @@ pub(super) struct WindowCountArguments {
 
 impl WindowCountArguments {
     pub(super) fn run(&self) -> Result<ArrayReport> {
-        let Self { mask, window, stride, count, common } = self;
-        common.run(|out, png| {
-            window_count::window_count(&window_count::Request {
-                mask,
-                window: *window,
-                stride: *stride,
-                count: *count,
-                out,
-                png,
-            })
+        let window = WindowOptions::new(self.window).with_stride(self.stride).with_count(self.count);
+        self.common.run(|out, png| {
+            window_count::window_count(&window_count::Request { mask: &self.mask, window, out, png })
         })
     }
 }
@@ -97,15 +92,13 @@ impl Common {
                 path.display()
             )));
         }
-        let mut settings = crate::settings::Settings::default();
+        let mut settings = Settings::default();
         let (threads, device) = (
             self.threads.map(|threads| format!("threads={threads}")),
             self.device.as_ref().map(|device| format!("device={device}")),
         );
         threads.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
-        crate::memory::plan::on_threads(RunConfig::read(settings)?.request().most_threads(), || {
-            task(&self.out, png.as_deref())
-        })
+        on_threads(RunConfig::read(settings)?.request().most_threads(), || task(&self.out, png.as_deref()))
     }
 }
 

@@ -36,13 +36,15 @@ pub(super) fn training(report: &Report) -> String {
 pub(super) fn array(report: &ArrayReport) -> String {
     let (seconds, peak) = (short(report.seconds), peak(report.peak_rss_bytes));
     let picture = report.picture.as_ref().map_or(String::new(), |picture| {
-        let [low, high] = picture.png_range;
-        format!(
-            "\nwrote {}, from {} in dark blue to {} in yellow",
-            picture.png.display(),
-            low as f32,
-            high as f32
-        )
+        let shortest = |value: f64| {
+            if f64::from(value as f32) == value {
+                format!("{:?}", value as f32)
+            } else {
+                format!("{value:?}")
+            }
+        };
+        let [low, high] = picture.png_range.map(shortest);
+        format!("\nwrote {}, from {low} in dark blue to {high} in yellow", picture.png.display())
     });
     format!("wrote {:?} to {} in {seconds} s; peak RSS {peak}{picture}", report.shape, report.out.display())
 }

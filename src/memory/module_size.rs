@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::fmt;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Bool, DType, Int, Tensor};
+use burn::tensor::{Bool, Int, Tensor};
+use burn_flex::Flex;
 
+use super::Output;
 use crate::size::{Bytes, grouped};
 use crate::table::table;
 
@@ -37,7 +39,10 @@ pub struct TensorSize {
     pub shared_with: Option<String>,
 }
 
-/// Everything that a module and its nested modules store. It displays as a table.
+/// The parameters and running statistics of a module and its nested modules. It displays as a table.
+///
+/// Burn shows no visitor a bare `Tensor` field, such as the table of its `PositionalEncoding`. To count
+/// those too, build the module inside [`Profiler::measure`](super::Profiler::measure) and read what is retained.
 ///
 /// ```
 /// use burn::{nn::BatchNormConfig, tensor::Device};
@@ -60,8 +65,8 @@ impl ModuleSize {
     /// Parameters that Burn has not yet initialised are initialised by this.
     pub fn of(module: &impl Module) -> Self {
         // Burn shows a visitor running statistics as parameters. They alone refuse to take a gradient.
-        let as_set = Listing::of(&module.clone().train());
-        let all_thawed = Listing::of(&module.clone().set_require_grad(true).train());
+        let as_set = Listing::of(&module.valid().train());
+        let all_thawed = Listing::of(&module.valid().set_require_grad(true).train());
         let mut first_names = HashMap::new();
         let describe = |(found, thawed): (Found, Found)| {
             let role = match (found.takes_gradient, thawed.takes_gradient) {
@@ -69,13 +74,9 @@ impl ModuleSize {
                 (false, true) => Role::Frozen,
                 (false, false) => Role::Buffer,
             };
-            let first = first_names.entry(found.id).or_insert(found.name.clone());
+            let first = first_names.entry(found.identity).or_insert(found.name.clone());
             let shared_with = (*first != found.name).then(|| first.clone());
-            let bytes = if shared_with.is_some() {
-                0
-            } else {
-                found.shape.iter().product::<usize>() * found.dtype.size()
-            };
+            let bytes = if shared_with.is_some() { 0 } else { found.bytes };
             TensorSize { name: found.name, shape: found.shape, role, bytes, shared_with }
         };
         Self {
@@ -123,9 +124,10 @@ impl fmt::Display for ModuleSize {
 
 struct Found {
     name: String,
-    id: ParamId,
+    /// A clone keeps the id when training gives it other values, so where those lie counts too.
+    identity: (ParamId, Option<usize>),
     shape: Vec<usize>,
-    dtype: DType,
+    bytes: usize,
     takes_gradient: bool,
 }
 
@@ -142,8 +144,20 @@ impl Listing {
         listing.found
     }
 
-    fn add(&mut self, id: ParamId, shape: &[usize], dtype: DType, takes_gradient: bool) {
-        self.found.push(Found { name: self.path.join("."), id, shape: shape.into(), dtype, takes_gradient });
+    fn add(
+        &mut self,
+        identity: (ParamId, Option<usize>),
+        shape: &[usize],
+        bytes: usize,
+        takes_gradient: bool,
+    ) {
+        self.found.push(Found {
+            name: self.path.join("."),
+            identity,
+            shape: shape.into(),
+            bytes,
+            takes_gradient,
+        });
     }
 }
 
@@ -157,22 +171,25 @@ impl ModuleVisitor for Listing {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.add(param.id, &param.dims(), param.dtype(), param.is_require_grad());
+        let tensor = param.base();
+        let storage = tensor.clone().without_autodiff().try_into_primitive::<Flex>().ok();
+        let address = storage.map(|storage| storage.bytes().as_ptr().addr());
+        self.add((param.id, address), &tensor.dims(), tensor.output_bytes(), tensor.is_require_grad());
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param.id, &param.dims(), param.dtype(), false);
+        self.add((param.id, None), &param.dims(), param.output_bytes(), false);
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param.id, &param.dims(), param.dtype(), false);
+        self.add((param.id, None), &param.dims(), param.output_bytes(), false);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
-    use burn::tensor::Device;
+    use burn::tensor::{DType, Device};
 
     use super::*;
 
@@ -183,6 +200,14 @@ mod tests {
         norm: BatchNorm,
         temperature: Param<Tensor<1>>,
         indices: Param<Tensor<1, Int>>,
+    }
+
+    #[test]
+    fn a_clone_is_shared_only_until_it_changes() {
+        let student = LinearConfig::new(3, 4).with_bias(false).init(&Device::flex().autodiff());
+        let teacher = Linear { weight: student.weight.clone().map(|weight| weight * 0.5), bias: None };
+        assert_eq!(ModuleSize::of(&(student.clone(), student.clone())).tensor_bytes(), 48);
+        assert_eq!(ModuleSize::of(&(student, teacher)).tensor_bytes(), 96);
     }
 
     #[test]

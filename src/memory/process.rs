@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use super::plan::{Plan, Strategy};
+use crate::error::{Error, Result};
 use crate::size::{KIB, MIB};
 
 /// Small allocations, the main thread's stack, and the threads that watch signals and draw progress.
@@ -73,13 +74,23 @@ fn mapped_files(maps: &str) -> Vec<Range<usize>> {
 }
 
 /// [`available`] in a message.
-pub(crate) const AVAILABLE: &str = "the free memory of this machine or its cgroup";
+pub(super) const AVAILABLE: &str = "the free memory of this machine or its cgroup";
 
 /// The RSS that this process could reach, within the machine and every cgroup above it.
 pub(crate) fn available() -> Option<usize> {
     let machine = field("/proc/meminfo", "MemAvailable:")? * KIB;
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
     Some(cgroup_room(Path::new("/sys/fs/cgroup"), &groups).map_or(machine, |room| room.min(machine)))
+}
+
+/// Refuses work without a plan that the machine cannot hold, instead of being killed in it.
+pub(crate) fn check_available(needed: usize, advice: &str) -> Result<()> {
+    match available() {
+        Some(allowed) if allowed < needed => {
+            Err(Error::Budget { needed, allowed, limit: AVAILABLE, advice: advice.into() })
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The least room under any limit. Cached files count as room, since the kernel drops them first.

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fmt;
 
-use burn::tensor::{Bool, Int, Tensor};
+use burn::tensor::{Bool, DType, Int, Tensor};
 
 use super::allocator;
 use crate::size::Bytes;
@@ -17,8 +17,8 @@ use crate::table::table;
 #[non_exhaustive]
 pub struct AllocatorMissing;
 
-/// What measured work may return. Implement it for your own types, or return them beside a tensor
-/// through a captured variable.
+/// What measured work may return. Implement it for your own types, or pass them out through a captured
+/// variable.
 pub trait Output {
     /// Of the tensors in it, by their shapes and element types.
     fn output_bytes(&self) -> usize;
@@ -28,7 +28,11 @@ macro_rules! tensor_outputs {
     ($($tensor:ty),*) => {$(
         impl<const D: usize> Output for $tensor {
             fn output_bytes(&self) -> usize {
-                self.shape().num_elements() * self.dtype().size()
+                match self.dtype() {
+                    // Packed values and their scales have no size an element.
+                    DType::QFloat(_) => self.to_data().as_bytes().len(),
+                    dtype => self.shape().num_elements() * dtype.size(),
+                }
             }
         }
     )*};
@@ -51,6 +55,24 @@ impl Output for burn::tensor::Gradients {
 impl<A: Output, B: Output> Output for (A, B) {
     fn output_bytes(&self) -> usize {
         self.0.output_bytes() + self.1.output_bytes()
+    }
+}
+
+impl<A: Output, B: Output, C: Output> Output for (A, B, C) {
+    fn output_bytes(&self) -> usize {
+        self.0.output_bytes() + self.1.output_bytes() + self.2.output_bytes()
+    }
+}
+
+impl<T: Output> Output for Option<T> {
+    fn output_bytes(&self) -> usize {
+        self.as_ref().map_or(0, T::output_bytes)
+    }
+}
+
+impl<T: Output, E> Output for Result<T, E> {
+    fn output_bytes(&self) -> usize {
+        self.as_ref().map_or(0, T::output_bytes)
     }
 }
 

@@ -19,4 +19,4 @@ pub use error::OpError;
 pub use masked_max::masked_max;
 pub use sliding_max::sliding_max;
 pub use stream_max::{list_max, recomputed_max, stream_max};
-pub use window_count::{Count, MaskTensor, window_count};
+pub use window_count::{Count, MaskTensor, WindowOptions, window_count};

@@ -8,9 +8,10 @@ use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::npy::{self, NpyFile, NpyReader};
 use crate::heat_map::HeatMap;
+use crate::memory::process;
 use crate::ops::window_count::pack::{NonZero, STREAMS, WORD};
 use crate::ops::window_count::slide::{self, Mask, PIECE, Part};
-use crate::ops::window_count::{Count, Windows};
+use crate::ops::window_count::{Count, WindowOptions, Windows};
 use crate::settings::Choice;
 
 /// In Fortran order, a pixel's channels are read this many words at a time.
@@ -26,9 +27,7 @@ impl Choice for Count {
 
 pub(crate) struct Request<'a> {
     pub(crate) mask: &'a Path,
-    pub(crate) window: [usize; 2],
-    pub(crate) stride: [usize; 2],
-    pub(crate) count: Count,
+    pub(crate) window: WindowOptions,
     pub(crate) out: &'a Path,
     pub(crate) png: Option<&'a Path>,
 }
@@ -46,34 +45,22 @@ pub(crate) fn window_count(request: &Request) -> Result<ArrayReport> {
         [images, channels, height, width] => [images, channels, height, width],
         _ => return Err(refuse(&"expected [H, W], [C, H, W] or [N, C, H, W]")),
     };
-    let windows =
-        Windows::new(full, request.window, request.stride, request.count).map_err(|error| refuse(&error))?;
+    let windows = Windows::new(full, request.window).map_err(|error| refuse(&error))?;
     let [rows, columns] = windows.outputs();
     let shape = [windows.images, rows, columns][usize::from(file.shape.len() < 4)..].to_vec();
 
-    let mut out = npy::create(request.out, Element::I64, &shape, false)?;
-    let mut picture = request.png.map(|path| HeatMap::create(path, &shape, false)).transpose()?;
-    let mut write = |counts: &[u64]| {
+    let windows = if file.fortran_order { windows.in_fortran_order() } else { windows };
+    let test = NonZero::new(file.element.size(), file.element.is_float(), file.is_swapped());
+    let stored = Stored { file: &file, test, windows };
+    process::check_available(slide::bytes(&stored, windows), "Use a smaller window, or split the mask.")?;
+
+    let mut out = npy::create(request.out, Element::I64, &shape, file.fortran_order)?;
+    let mut picture =
+        request.png.map(|path| HeatMap::create(path, &shape, file.fortran_order)).transpose()?;
+    slide::count(&stored, windows, |counts| {
         picture.iter_mut().for_each(|picture| picture.add(counts.iter().map(|&count| count as f64)));
         out.append(bytemuck::cast_slice(counts))
-    };
-    let test = NonZero::new(file.element.size(), file.element.is_float(), file.is_swapped());
-    if file.fortran_order {
-        // The file holds `[W, H, C, N]`, so each image is counted transposed and then turned back.
-        let (windows, mut image) = (windows.transposed(), Vec::new());
-        slide::count(&Stored { file: &file, test, windows }, windows, |counts| {
-            image.extend_from_slice(counts);
-            if image.len() == rows * columns {
-                (0..rows).try_for_each(|row| {
-                    write(&image[row..].iter().step_by(rows).copied().collect::<Vec<_>>())
-                })?;
-                image.clear();
-            }
-            Ok(())
-        })?;
-    } else {
-        slide::count(&Stored { file: &file, test, windows }, windows, write)?;
-    }
+    })?;
     out.commit()?;
     ArrayReport::new(shape, start, request.out).with_picture(picture, request.png)
 }
@@ -94,7 +81,7 @@ impl<'a> Mask for Stored<'a> {
     }
 
     fn words_at_once(&self) -> usize {
-        if self.file.fortran_order { WORDS_OF_A_PIXEL } else { 1 }
+        if self.file.fortran_order { WORDS_OF_A_PIXEL.div_ceil(self.windows.interleaved) } else { 1 }
     }
 
     fn pack(&self, (reader, buffer): &mut Self::Scratch, part: Part, words: &mut [u64]) -> Result<()> {
@@ -145,16 +132,19 @@ impl Stored<'_> {
         part: Part,
         words: &mut [u64],
     ) -> Result<()> {
-        let (Windows { images, channels, .. }, size) = (self.windows, self.test.size);
-        let (pixel, wanted, per_pixel) =
-            (images * channels, (part.channels.len() - 1) * images + 1, part.channels.len().div_ceil(WORD));
-        // Neighbouring pixels are read in one go, unless most of what lies between them is not wanted.
-        let together = if part.channels.len() == channels { (STREAMS * PIECE / pixel).max(1) } else { 1 };
-        for (words, first) in words.chunks_mut(together * per_pixel).zip(part.pixels.step_by(together)) {
-            let bytes = as_bytes(buffer, ((words.len() / per_pixel - 1) * pixel + wanted) * size);
-            reader.read_bytes(first * pixel + part.channels.start * images + part.image, bytes)?;
-            for (words, bytes) in words.chunks_mut(per_pixel).zip(bytes.chunks(pixel * size)) {
-                self.test.pack_pixel(&bytes[..wanted * size], images, words);
+        let (Windows { interleaved: images, channels, .. }, size) = (self.windows, self.test.size);
+        let (per_image, wanted) = (part.channels.len().div_ceil(WORD), part.channels.len() * images);
+        // If all their channels are wanted, neighbouring pixels are read in one go.
+        let together = if part.channels.len() == channels { (STREAMS * PIECE).div_ceil(wanted) } else { 1 };
+        for (words, first) in
+            words.chunks_mut(together * images * per_image).zip(part.pixels.step_by(together))
+        {
+            let bytes = as_bytes(buffer, words.len() / (images * per_image) * wanted * size);
+            reader.read_bytes((first * channels + part.channels.start) * images, bytes)?;
+            for (words, pixel) in words.chunks_mut(images * per_image).zip(bytes.chunks(wanted * size)) {
+                for (image, words) in words.chunks_mut(per_image).enumerate() {
+                    self.test.pack_pixel(&pixel[image * size..], images, words);
+                }
             }
         }
         Ok(())

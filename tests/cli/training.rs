@@ -33,7 +33,8 @@ fn the_quick_start_learns_codewords_that_matter_on_another_scan() {
     let model = PpfFoldNet::load(model, &device).unwrap();
     let codewords = model.encode(patches.clone());
     assert_eq!(codewords.to_data().as_slice::<f32>().unwrap(), sandbox.load::<f32>("codes.npy").1);
-    let loss = |codewords| chamfer(model.decode(codewords), patches.clone()).mean().into_scalar::<f32>();
+    let loss =
+        |codewords| chamfer(model.decode(codewords), patches.clone()).unwrap().mean().into_scalar::<f32>();
     let (own, shuffled) = (loss(codewords.clone()), loss(codewords.roll(&[1], &[0])));
     assert!(own < shuffled / 2.0, "{own} against {shuffled}");
 }

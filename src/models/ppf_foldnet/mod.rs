@@ -91,7 +91,7 @@ impl PpfFoldNet {
     /// The sum of these patches' Chamfer distances to their reconstructions.
     fn summed_loss(&self, patches: Tensor<3>, strategy: Strategy, pass: &mut Pass) -> Flow<Tensor<1>> {
         let rebuilt = self.decoder.forward(self.encoder.forward(patches.clone(), strategy, pass)?, strategy);
-        let distance = if strategy == Strategy::Fused { chamfer::chamfer } else { chamfer::reference };
+        let distance = if strategy == Strategy::Fused { chamfer::fused } else { chamfer::reference };
         Ok(distance(rebuilt, patches).sum())
     }
 }

@@ -31,7 +31,7 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
         patches.push(chunk);
     }
     let (patches, rebuilt) = (Tensor::cat(patches, 0), Tensor::cat(rebuilt, 0));
-    let loss = |rebuilt: Tensor<3>| chamfer(rebuilt, patches.clone()).mean().into_scalar::<f64>();
+    let loss = |rebuilt: Tensor<3>| chamfer::fused(rebuilt, patches.clone()).mean().into_scalar::<f64>();
     // The decoder sees only the codeword, so passing reconstructions along is passing codewords along.
     let (own, shuffled) = (loss(rebuilt.clone()), loss(rebuilt.clone().roll(&[1], &[0])));
     let title = format!(

@@ -10,6 +10,8 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Tensor};
 pub(crate) use cpu::scratch_bytes;
 
+use super::OpError;
+
 /// Coordinates of a point that the kernel handles.
 const MAX_DIMENSIONS: usize = 4;
 
@@ -23,7 +25,7 @@ const MAX_DIMENSIONS: usize = 4;
 /// # Shapes
 /// `a` is `[sets, n, dimensions]`, `b` is `[sets, m, dimensions]`, and the output is `[sets]`.
 ///
-/// # Panics
+/// # Errors
 /// If the sets or dimensions differ in number, or an axis is empty.
 ///
 /// # Example
@@ -33,16 +35,21 @@ const MAX_DIMENSIONS: usize = 4;
 /// let device = Device::flex();
 /// let a = Tensor::<3>::from_floats([[[0.0, 0.0], [1.0, 0.0]]], &device);
 /// let b = Tensor::<3>::from_floats([[[0.0, 2.0]]], &device);
-/// assert_eq!(leanburn::ops::chamfer(a, b).into_scalar::<f32>(), (4.0 + 5.0) / 2.0 + 4.0);
+/// assert_eq!(leanburn::ops::chamfer(a, b)?.into_scalar::<f32>(), (4.0 + 5.0) / 2.0 + 4.0);
+/// # Ok::<(), leanburn::ops::OpError>(())
 /// ```
-pub fn chamfer(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
-    let ([sets, n, dimensions], [other_sets, m, other_dimensions]) = (a.dims(), b.dims());
-    assert!(
-        (sets, dimensions) == (other_sets, other_dimensions) && sets * n * m * dimensions > 0,
-        "chamfer: expected [sets, n, dimensions] and [sets, m, dimensions], got {:?} and {:?}",
-        a.dims(),
-        b.dims()
-    );
+pub fn chamfer(a: Tensor<3>, b: Tensor<3>) -> Result<Tensor<1>, OpError> {
+    let ([sets, _, dimensions], [other_sets, _, other_dimensions]) = (a.dims(), b.dims());
+    OpError::check_filled(&a.dims()).and(OpError::check_filled(&b.dims()))?;
+    if (sets, dimensions) != (other_sets, other_dimensions) {
+        return Err(OpError::UnpairedSets { a: a.dims().into(), b: b.dims().into() });
+    }
+    Ok(fused(a, b))
+}
+
+/// [`chamfer`] of sets that are known to pair up.
+pub(crate) fn fused(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
+    let dimensions = a.dims()[2];
     if dimensions > MAX_DIMENSIONS || a.dtype() != DType::F32 || b.dtype() != DType::F32 {
         return reference(a, b);
     }

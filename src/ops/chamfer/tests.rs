@@ -1,7 +1,7 @@
 use burn::tensor::Tensor;
 use proptest::prelude::*;
 
-use super::{chamfer, reference};
+use super::{chamfer, fused, reference};
 use crate::ops::kernel::Isa;
 use crate::testing::{assert_close, tracked, uniform, values};
 
@@ -41,7 +41,7 @@ proptest! {
         seed: u64,
     ) {
         compare(reference, shape, offset, seed);
-        Isa::each(|_| compare(chamfer, shape, offset, seed));
+        Isa::each(|_| compare(fused, shape, offset, seed));
     }
 }
 
@@ -49,7 +49,7 @@ proptest! {
 fn the_first_of_equally_near_points_gets_the_gradient() {
     Isa::each(|_| {
         let (a, b) = (tracked(vec![0.0], [1, 1, 1]), tracked(vec![1.0, -1.0], [1, 2, 1]));
-        let gradients = chamfer(a, b.clone()).backward();
+        let gradients = fused(a, b.clone()).backward();
         assert_eq!(values(b.grad(&gradients).unwrap()), [2.0 + 1.0, -1.0]);
     });
 }
@@ -57,8 +57,14 @@ fn the_first_of_equally_near_points_gets_the_gradient() {
 #[test]
 fn a_nan_in_either_set_shows() {
     let (clean, spoilt) = (tracked(vec![0.0, 1.0], [1, 2, 1]), tracked(vec![0.0, f32::NAN], [1, 2, 1]));
-    for op in [chamfer, reference] {
+    for op in [fused, reference] {
         assert!(values(op(clean.clone(), spoilt.clone()))[0].is_nan());
         assert!(values(op(spoilt.clone(), clean.clone()))[0].is_nan());
     }
+}
+
+#[test]
+fn sets_that_do_not_pair_up_are_refused_with_their_shapes() {
+    let refusal = chamfer(tracked(vec![0.0; 2], [1, 2, 1]), tracked(vec![0.0; 2], [1, 1, 2])).unwrap_err();
+    assert!(refusal.to_string().contains("[1, 2, 1] and [1, 1, 2]"), "{refusal}");
 }

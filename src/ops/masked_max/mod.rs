@@ -54,7 +54,11 @@ pub fn masked_max<const D: usize, const M: usize>(
         shape: shape.into(),
         axis,
     })?;
-    let mask = mask.without_autodiff().reshape(mask_shape).expand(shape).into_dispatch();
+    // Flex copies a strided view even to give it the shape that it has.
+    let mask = mask.without_autodiff();
+    let mask: Tensor<D, Bool> =
+        if M == D { Tensor::from_dispatch(mask.into_dispatch()) } else { mask.reshape(mask_shape) };
+    let mask = mask.expand(shape).into_dispatch();
 
     let index = index_type(length).ok_or(OpError::TooManyInputs)?;
     let (max, winners) =

@@ -6,8 +6,8 @@ mod tests;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::Tensor;
 use burn::tensor::ops::MaxPoolOptions;
+use burn::tensor::{DType, Tensor};
 
 use super::OpError;
 use super::custom_gradient::with_gradient;
@@ -49,12 +49,16 @@ pub fn sliding_max<const D: usize, const N: usize>(
         let (max, winners) =
             Dispatch::slide_max(input.clone().without_autodiff().into_dispatch(), slide, inner);
         with_gradient(input, Tensor::<1>::from_dispatch(max).reshape(shape), move |gradient| {
-            Tensor::from_dispatch(Dispatch::slide_max_backward(
-                gradient.into_dispatch(),
+            // One element can win more windows than half precision can count.
+            let dtype = gradient.dtype();
+            let wide = if dtype.size() < 4 { gradient.cast(DType::F32) } else { gradient };
+            Tensor::<1>::from_dispatch(Dispatch::slide_max_backward(
+                wide.into_dispatch(),
                 winners.clone(),
                 slide,
                 inner,
             ))
+            .cast(dtype)
         })
     }))
 }

@@ -126,6 +126,13 @@ fn padding_never_takes_the_gradient() {
 }
 
 #[test]
+fn half_precision_gradients_are_summed_in_f32() {
+    let input = tracked((0..599).map(|index| f32::from(index == 299)).collect(), [599]);
+    let max = sliding_max(input.clone().cast(DType::BF16), MaxPoolOptions::new([300]).with_stride([1]));
+    assert_eq!(gradient(&input, &max.unwrap().backward())[299], 300.0);
+}
+
+#[test]
 fn errors_give_the_shapes() {
     let refusal = |options| sliding_max(Tensor::<3>::zeros([1, 4, 5], &Device::flex()), options).unwrap_err();
     assert_eq!(

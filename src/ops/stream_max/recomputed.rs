@@ -1,9 +1,10 @@
 //! The max of maps that a network makes, with only one map alive at a time in both passes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::backend::DispatchTensor;
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Device, Gradients, Tensor};
 
 use super::{Running, Winners};
@@ -43,40 +44,41 @@ pub fn recomputed_max<M: Module + 'static, const D: usize>(
     count: usize,
     map: impl Fn(&M, usize) -> Tensor<D> + Send + 'static,
 ) -> Result<Tensor<D>, OpError> {
-    let untracked = module.clone().map(&mut Leaves(&HashSet::new()));
-    let (mut running, mut has_autodiff) = (Running::default(), false);
+    let untracked = module.clone().map(&mut Untrack);
+    let (mut running, mut inputs) =
+        (Running::default(), Inputs { fan: FanIn::new(), leaves: Leaves::default() });
     for index in 0..count {
         let map = map(&untracked, index);
         if map.is_tracked() {
             return Err(OpError::CapturedGradient { index });
         }
         let device = map.device();
-        has_autodiff |= map.is_autodiff();
+        if index == 0 {
+            // Even with nothing to train, the result has the maps' kind of autodiff.
+            inputs.fan.add(map.clone(), |_| unreachable!("an untracked input gets no gradient"));
+        }
         running = running.raise(vec![map])?;
-        if has_autodiff {
+        if device.is_autodiff() {
             sweep(&device);
         }
     }
     let (max, winners) = running.finish()?;
 
-    let mut inputs = Inputs { fan: FanIn::new(), tracked: HashSet::new() };
     module.visit(&mut inputs);
-    if inputs.tracked.is_empty() {
-        return Ok(if has_autodiff { max.autodiff() } else { max });
-    }
-    // The round trip gives the replay running statistics of its own.
-    let module = module.valid().train().map(&mut Leaves(&inputs.tracked));
+    // `valid` gives the replay running statistics of its own. The leaves undo all else that it does.
+    let module = module.valid().map(&mut inputs.leaves);
     let replay = Mutex::new(Replay { module, map, count, max: max.clone().flatten(0, D - 1), winners });
     Ok(inputs.fan.finish(max, move |gradient| replay.lock().expect("the rule runs once").run(gradient)))
 }
 
 /// Burn keeps a kilobyte for every untracked op until some backward pass ends, so this runs an empty one.
 fn sweep(device: &Device) {
-    Tensor::<1>::zeros([1], device).autodiff().require_grad().backward();
+    Tensor::<1>::zeros([1], device).require_grad().backward();
 }
 
-/// Flattened, by parameter.
-type Sums = HashMap<ParamId, Tensor<1>>;
+/// Flattened gradients, by each parameter's place in the module. Its id would not do: a frozen clone
+/// shares that.
+type Sums = HashMap<usize, Tensor<1>>;
 
 /// All that the op holds until its backward pass.
 struct Replay<M, F> {
@@ -98,7 +100,7 @@ impl<M: Module, F: Fn(&M, usize) -> Tensor<D>, const D: usize> Replay<M, F> {
                 let share = self.winners.share(gradient.clone(), index);
                 let root =
                     with_gradient(map, Tensor::<1>::zeros([1], &share.device()), move |_| share.clone());
-                self.module.visit(&mut Collect { sums: &mut sums, found: root.backward() });
+                self.module.visit(&mut Collect { sums: &mut sums, found: root.backward(), place: 0 });
             }
         }
         sums
@@ -117,45 +119,70 @@ impl<M: Module, F: Fn(&M, usize) -> Tensor<D>, const D: usize> Replay<M, F> {
     }
 }
 
-/// Cuts every parameter from its graph. Those listed become new leaves.
-struct Leaves<'a>(&'a HashSet<ParamId>);
+struct Untrack;
 
-impl ModuleMapper for Leaves<'_> {
+impl ModuleMapper for Untrack {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let is_leaf = self.0.contains(&param.id);
-        param.map(|tensor| tensor.detach().set_require_grad(is_leaf))
+        param.map(|tensor| tensor.detach().set_require_grad(false))
     }
 }
 
-/// Joins the parameters that need a gradient to the max, shared ones once.
+/// A module's tensors as leaves of a new graph, and its training flags, to put into its twin.
+#[derive(Default)]
+struct Leaves {
+    tensors: VecDeque<DispatchTensor>,
+    flags: VecDeque<Param<Flag>>,
+}
+
+impl ModuleMapper for Leaves {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|_| Tensor::from_dispatch(self.tensors.pop_front().expect("a twin has the same tensors")))
+    }
+
+    fn map_flag(&mut self, _: Param<Flag>) -> Param<Flag> {
+        self.flags.pop_front().expect("a twin has the same flags")
+    }
+}
+
+/// Joins the parameters that need a gradient to the max.
 struct Inputs {
     fan: FanIn<Sums>,
-    tracked: HashSet<ParamId>,
+    leaves: Leaves,
 }
 
 impl ModuleVisitor for Inputs {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let (id, tensor) = (param.id, param.base());
-        if tensor.is_tracked() && self.tracked.insert(id) {
-            let unused: Tensor<1> = tensor.clone().without_autodiff().flatten(0, D - 1);
-            self.fan.add(tensor, move |sums| sums.get(&id).cloned().unwrap_or_else(|| unused.zeros_like()));
+        let (tensor, place) = (param.base(), self.leaves.tensors.len());
+        let is_tracked = tensor.is_tracked();
+        self.leaves.tensors.push_back(tensor.clone().detach().set_require_grad(is_tracked).into_dispatch());
+        if is_tracked {
+            let values = tensor.clone().without_autodiff();
+            let unused = move || values.zeros_like().flatten(0, D - 1);
+            self.fan.add(tensor, move |sums| sums.get(&place).cloned().unwrap_or_else(&unused));
         }
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.leaves.flags.push_back(flag.clone());
     }
 }
 
 struct Collect<'a> {
     sums: &'a mut Sums,
     found: Gradients,
+    place: usize,
 }
 
 impl ModuleVisitor for Collect<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if param.is_require_grad()
-            && let Some(gradient) = param.base().grad_remove(&mut self.found)
+        let leaf = param.base();
+        if leaf.is_tracked()
+            && let Some(gradient) = leaf.grad_remove(&mut self.found)
         {
-            let gradient = gradient.flatten(0, D - 1);
-            let sum = self.sums.remove(&param.id).into_iter().fold(gradient, |gradient, sum| sum + gradient);
-            self.sums.insert(param.id, sum);
+            let earlier = self.sums.remove(&self.place);
+            let sum = earlier.into_iter().fold(gradient.flatten(0, D - 1), |gradient, sum| sum + gradient);
+            self.sums.insert(self.place, sum);
         }
+        self.place += 1;
     }
 }

@@ -1,6 +1,6 @@
 use burn::module::{Module, Param, ParamId};
-use burn::nn::conv::Conv2dConfig;
-use burn::nn::{BatchNormConfig, DropoutConfig};
+use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig};
 use burn::tensor::{DType, Device, Tensor};
 use proptest::prelude::*;
 
@@ -109,8 +109,9 @@ fn recomputing_gives_the_stacked_gradients_and_statistics() {
             BatchNormConfig::new(3).init(&device),
             Param::initialized(ParamId::new(), source.clone() * 2.0),
         );
-        let map = |(conv, norm, gain): &(burn::nn::conv::Conv2d, burn::nn::BatchNorm, Param<Tensor<4>>),
-                   index| { norm.forward(conv.forward(image(index) * gain.val())) };
+        let map = |(conv, norm, gain): &(Conv2d, BatchNorm, Param<Tensor<4>>), index| {
+            norm.forward(conv.forward(image(index) * gain.val()))
+        };
         let max = match recompute {
             true => recomputed_max(&module, 7, map).unwrap(),
             false => Tensor::stack::<5>((0..7).map(|index| map(&module, index)).collect(), 0)
@@ -129,6 +130,27 @@ fn recomputing_gives_the_stacked_gradients_and_statistics() {
         .iter()
         .zip(run(false))
         .for_each(|(found, expected)| assert_close(found, &expected, 1e-5, "recomputed"));
+}
+
+#[test]
+fn recomputing_respects_frozen_clones_eval_mode_sharing_and_checkpointing() {
+    type Parts = (Conv2d, Conv2d, Conv2d, BatchNorm);
+    for device in [Device::flex().autodiff(), Device::flex().autodiff().gradient_checkpointing()] {
+        let conv = Conv2dConfig::new([2, 3], [3, 3]).init(&device);
+        let (weight, norm) = (conv.weight.val(), BatchNormConfig::new(3).init(&device).valid());
+        let module: Parts = (conv.clone(), conv.clone().freeze(), conv, norm);
+        let map = move |(own, frozen, shared, norm): &Parts, index| {
+            let image = Tensor::from_data(image(index).into_data(), &device);
+            norm.forward(own.forward(image.clone()) * frozen.forward(image.clone())) + shared.forward(image)
+        };
+        let stacked = Tensor::stack::<5>((0..4).map(|index| map(&module, index)).collect(), 0).max_dim(0);
+        let expected = gradient(&weight, &stacked.sum().backward());
+        let found = gradient(&weight, &recomputed_max(&module, 4, map.clone()).unwrap().sum().backward());
+        assert_close(&found, &expected, 1e-5, "the weight's gradient");
+
+        let untrained = recomputed_max(&module.freeze(), 2, map).unwrap();
+        assert_eq!(untrained.gradient_checkpointing_strategy(), weight.gradient_checkpointing_strategy());
+    }
 }
 
 #[test]

@@ -24,8 +24,35 @@ pub enum Count {
     Ones,
 }
 
-/// Counts in every window of `size` that fits into `mask`, moved by `stride`. The cost does not depend on
-/// the window, and the memory does not depend on the channels.
+/// The window of a [`window_count`]. Pairs are height, then width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowOptions {
+    size: [usize; 2],
+    stride: [usize; 2],
+    count: Count,
+}
+
+impl WindowOptions {
+    /// Counts channels, at a stride of 1.
+    pub fn new(size: [usize; 2]) -> Self {
+        Self { size, stride: [1, 1], count: Count::Channels }
+    }
+
+    /// Sets how far the window moves.
+    #[must_use]
+    pub fn with_stride(self, stride: [usize; 2]) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// Sets what is counted.
+    #[must_use]
+    pub fn with_count(self, count: Count) -> Self {
+        Self { count, ..self }
+    }
+}
+
+/// Counts in every window that fits into `mask`. The cost does not depend on the window, and the memory
+/// does not depend on the channels.
 ///
 /// The mask may hold booleans, integers or floats. As in NumPy, NaN is non-zero and `-0.0` is zero. Counts
 /// are `i32`, or `i64` if a full window could overflow that. A strided view is copied first.
@@ -40,33 +67,27 @@ pub enum Count {
 /// # Example
 /// ```
 /// use burn::tensor::{Device, Tensor};
-/// use leanburn::ops::{Count, window_count};
+/// use leanburn::ops::{Count, WindowOptions, window_count};
 ///
 /// let mask = Tensor::<4>::from_floats([[[[1.0, 1.0, 0.0, 0.0]], [[0.0, 1.0, 0.0, 0.0]]]], &Device::flex());
-/// let channels = window_count(mask.clone(), [1, 2], [1, 1], Count::Channels)?;
+/// let channels = window_count(mask.clone(), WindowOptions::new([1, 2]))?;
 /// assert_eq!(channels.into_data().as_slice::<i32>().unwrap(), [2, 2, 0]);
-/// let ones = window_count(mask, [1, 2], [1, 1], Count::Ones)?;
+/// let ones = window_count(mask, WindowOptions::new([1, 2]).with_count(Count::Ones))?;
 /// assert_eq!(ones.into_data().as_slice::<i32>().unwrap(), [3, 2, 0]);
 /// # Ok::<(), leanburn::ops::OpError>(())
 /// ```
-pub fn window_count(
-    mask: impl MaskTensor,
-    size: [usize; 2],
-    stride: [usize; 2],
-    count: Count,
-) -> Result<Tensor<3, Int>, OpError> {
-    mask.count(size, stride, count)
+pub fn window_count(mask: impl MaskTensor, options: WindowOptions) -> Result<Tensor<3, Int>, OpError> {
+    mask.count(options)
 }
 
 /// A `Tensor<4>` of floats, integers or booleans.
 pub trait MaskTensor: sealed::Countable {}
 
 mod sealed {
-    use super::{Count, Int, OpError, Tensor};
+    use super::{Int, OpError, Tensor, WindowOptions};
 
     pub trait Countable {
-        fn count(self, size: [usize; 2], stride: [usize; 2], count: Count)
-        -> Result<Tensor<3, Int>, OpError>;
+        fn count(self, options: WindowOptions) -> Result<Tensor<3, Int>, OpError>;
     }
 }
 
@@ -75,8 +96,8 @@ macro_rules! mask_tensors {
         impl MaskTensor for Tensor<4, $kind> {}
 
         impl sealed::Countable for Tensor<4, $kind> {
-            fn count(self, size: [usize; 2], stride: [usize; 2], count: Count) -> Result<Tensor<3, Int>, OpError> {
-                let windows = Windows::new(self.dims(), size, stride, count)?;
+            fn count(self, options: WindowOptions) -> Result<Tensor<3, Int>, OpError> {
+                let windows = Windows::new(self.dims(), options)?;
                 Ok(Tensor::from_dispatch(Dispatch::$op(self$(.$prepare())?.without_autodiff().into_dispatch(), windows)))
             }
         }
@@ -95,6 +116,8 @@ trait WindowCountOps: Backend {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Windows {
     pub(crate) images: usize,
+    /// Each of `images` is in fact so many, which lie side by side in every pixel and are counted apart.
+    pub(crate) interleaved: usize,
     pub(crate) channels: usize,
     pub(crate) image: [usize; 2],
     size: [usize; 2],
@@ -103,20 +126,15 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    pub(crate) fn new(
-        shape: [usize; 4],
-        size: [usize; 2],
-        stride: [usize; 2],
-        count: Count,
-    ) -> Result<Self, OpError> {
-        let [images, channels, image @ ..] = shape;
+    pub(crate) fn new(shape: [usize; 4], options: WindowOptions) -> Result<Self, OpError> {
+        let ([images, channels, image @ ..], WindowOptions { size, stride, count }) = (shape, options);
         OpError::check_filled(&shape)?;
         OpError::check_positive("size", &size)?;
         OpError::check_positive("stride", &stride)?;
         if size[0] > image[0] || size[1] > image[1] {
             return Err(OpError::WindowTooLarge { window: size.into(), image: image.into() });
         }
-        Ok(Self { images, channels, image, size, stride, count })
+        Ok(Self { images, interleaved: 1, channels, image, size, stride, count })
     }
 
     pub(crate) fn outputs(&self) -> [usize; 2] {
@@ -128,10 +146,10 @@ impl Windows {
         (part.image * self.channels + channel) * self.image[0] * self.image[1] + part.pixels.start
     }
 
-    /// With height and width swapped.
-    pub(crate) fn transposed(self) -> Self {
+    /// For a mask stored as `[W, H, C, N]`. The counts then come as `[W', H', N]`: in Fortran order too.
+    pub(crate) fn in_fortran_order(self) -> Self {
         let [image, size, stride] =
             [self.image, self.size, self.stride].map(|[height, width]| [width, height]);
-        Self { image, size, stride, ..self }
+        Self { images: 1, interleaved: self.images, image, size, stride, ..self }
     }
 }

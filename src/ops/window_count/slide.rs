@@ -27,7 +27,7 @@ pub(crate) trait Mask: Sync {
         1
     }
 
-    /// Sets the bits of `words`, which is `[pixels, channels / 64]` and zero.
+    /// Sets the bits of `words`, which is `[pixels, interleaved, channels / 64]` and zero.
     fn pack(&self, scratch: &mut Self::Scratch, part: Part, words: &mut [u64]) -> Result<(), Self::Error>;
 }
 
@@ -38,17 +38,42 @@ pub(crate) struct Part {
     pub(crate) pixels: Range<usize>,
 }
 
+/// How the work is divided.
+struct Bands {
+    /// Channels that are packed at once.
+    slab: usize,
+    /// Words of a row of pixels.
+    row_words: usize,
+    /// Rows of output.
+    band: usize,
+}
+
+impl Bands {
+    fn new(windows: Windows, words_at_once: usize) -> Self {
+        let slab = windows.channels.min(words_at_once * WORD);
+        let row_words = windows.image[1] * windows.interleaved * slab.div_ceil(WORD);
+        let tallest =
+            (BAND_BYTES / size_of::<u64>() / row_words).max(2 * windows.size[0]).min(windows.image[0]);
+        Self { slab, row_words, band: (tallest - windows.size[0]) / windows.stride[0] + 1 }
+    }
+}
+
+/// About what [`count`] holds: the packed rows, as much again for ones or for the threads, and the counts.
+pub(crate) fn bytes(mask: &impl Mask, windows: Windows) -> usize {
+    let Bands { row_words, band, .. } = Bands::new(windows, mask.words_at_once());
+    let rows = (band - 1) * windows.stride[0] + windows.size[0];
+    (2 * rows * row_words + band * windows.outputs()[1] * windows.interleaved) * size_of::<u64>()
+}
+
 /// Hands `emit` the counts in row-major order, some whole rows of one image at a time.
 pub(crate) fn count<M: Mask>(
     mask: &M,
     windows: Windows,
     mut emit: impl FnMut(&[u64]) -> Result<(), M::Error>,
 ) -> Result<(), M::Error> {
-    let (Windows { image: [_, width], size: [height, _], stride: [stride, _], .. }, [rows, columns]) =
-        (windows, windows.outputs());
-    let (isa, slab) = (Isa::current(), windows.channels.min(mask.words_at_once() * WORD));
-    let tallest = (BAND_BYTES / size_of::<u64>() / width / slab.div_ceil(WORD)).max(2 * height);
-    let band = (tallest - height) / stride + 1;
+    let Windows { image: [_, width], size: [height, _], stride: [stride, _], interleaved, .. } = windows;
+    let (isa, [rows, columns], Bands { slab, band, .. }) =
+        (Isa::current(), windows.outputs(), Bands::new(windows, mask.words_at_once()));
     let (mut words, mut ones, mut counts) = (Vec::new(), Vec::new(), Vec::new());
     let zero = |values: &mut Vec<u64>, len: usize| {
         values.clear();
@@ -60,14 +85,14 @@ pub(crate) fn count<M: Mask>(
     {
         let band = band.min(rows - first_row);
         let (first_pixel, pixels) = (first_row * stride * width, ((band - 1) * stride + height) * width);
-        zero(&mut counts, band * columns);
-        zero(&mut ones, if windows.count == Count::Ones { pixels } else { 0 });
+        zero(&mut counts, band * columns * interleaved);
+        zero(&mut ones, if windows.count == Count::Ones { pixels * interleaved } else { 0 });
         for first in (0..windows.channels).step_by(slab) {
             let channels = first..windows.channels.min(first + slab);
-            let per_pixel = channels.len().div_ceil(WORD);
-            let piece = PIECE / per_pixel;
+            let per_image = channels.len().div_ceil(WORD);
+            let (per_pixel, piece) = (interleaved * per_image, PIECE.div_ceil(interleaved * per_image));
             words.resize(pixels * per_pixel, 0);
-            let mut sums = ones.chunks_mut(piece);
+            let mut sums = ones.chunks_mut(piece * interleaved);
             let pieces = words
                 .chunks_mut(piece * per_pixel)
                 .enumerate()
@@ -88,11 +113,8 @@ pub(crate) fn count<M: Mask>(
                         words,
                     )?;
                     if let Some(sums) = sums {
-                        dispatch!(isa, |_| (0..per_pixel).for_each(|word| add_bits(
-                            sums,
-                            &words[word..],
-                            per_pixel
-                        )));
+                        dispatch!(isa, |_| (0..per_image)
+                            .for_each(|word| add_bits((sums, 1), (&words[word..], per_image))));
                     }
                     Ok(())
                 },
@@ -109,13 +131,13 @@ pub(crate) fn count<M: Mask>(
     Ok(())
 }
 
-/// Adds the set bits of every `step`th word.
+/// Adds the set bits of words to sums. Each comes with its step.
 #[inline(always)]
-fn add_bits(sums: &mut [u64], words: &[u64], step: usize) {
+fn add_bits(sums: (&mut [u64], usize), words: (&[u64], usize)) {
     let add = |(sum, word): (&mut u64, &u64)| *sum += u64::from(word.count_ones());
-    match step {
-        1 => sums.iter_mut().zip(words).for_each(add),
-        _ => sums.iter_mut().zip(words.iter().step_by(step)).for_each(add),
+    match (sums.1, words.1) {
+        (1, 1) => sums.0.iter_mut().zip(words.0).for_each(add),
+        _ => sums.0.iter_mut().step_by(sums.1).zip(words.0.iter().step_by(words.1)).for_each(add),
     }
 }
 
@@ -130,7 +152,7 @@ fn or_into(sum: &mut [u64], words: &[u64]) {
 /// row above a common pivot, so each is an OR upwards from the pivot and an OR downwards from it.
 fn add_channels(isa: Isa, windows: Windows, words: &[u64], per_pixel: usize, counts: &mut [u64]) {
     let (Windows { image: [_, width], size: [height, _], stride: [stride, _], .. }, columns) =
-        (windows, windows.outputs()[1]);
+        (windows, windows.outputs()[1] * windows.interleaved);
     let (row_words, group) = (width * per_pixel, height.div_ceil(stride).min(counts.len() / columns));
     let scratch = || (vec![0; group * row_words], vec![0; row_words], vec![0; width]);
     for_each(
@@ -157,7 +179,8 @@ fn add_channels(isa: Isa, windows: Windows, words: &[u64], per_pixel: usize, cou
                     or_into(tall, running);
                     for word in 0..per_pixel {
                         slide_along(windows.size[1], &tall[word..], per_pixel, wide);
-                        add_bits(counts, wide, windows.stride[1]);
+                        let image = word * windows.interleaved / per_pixel;
+                        add_bits((&mut counts[image..], windows.interleaved), (wide, windows.stride[1]));
                     }
                 }
             });
@@ -185,24 +208,25 @@ fn slide_along(size: usize, row: &[u64], step: usize, wide: &mut [u64]) {
 
 /// Turns `ones` into its summed-area table, and reads each window's sum from four corners.
 fn box_sums(windows: Windows, ones: &mut [u64], counts: &mut [u64]) {
-    let Windows { image: [_, width], size, stride, .. } = windows;
-    let mut above: &[u64] = &vec![0; width];
-    for row in ones.chunks_mut(width) {
-        let mut left = 0;
-        for (value, above) in row.iter_mut().zip(above) {
-            left += *value;
-            *value = left + above;
-        }
+    let Windows { image: [_, width], size, stride, interleaved, .. } = windows;
+    let mut above: &[u64] = &vec![0; width * interleaved];
+    for row in ones.chunks_mut(width * interleaved) {
+        (interleaved..row.len()).for_each(|index| row[index] += row[index - interleaved]);
+        row.iter_mut().zip(above).for_each(|(value, above)| *value += above);
         above = row;
     }
-    let before = |row: usize, column: usize| {
-        if row == 0 || column == 0 { 0 } else { ones[(row - 1) * width + column - 1] }
-    };
-    for (row, counts) in counts.chunks_mut(windows.outputs()[1]).enumerate() {
-        for (column, count) in counts.iter_mut().enumerate() {
+    for (row, counts) in counts.chunks_mut(windows.outputs()[1] * interleaved).enumerate() {
+        for (column, counts) in counts.chunks_mut(interleaved).enumerate() {
             let (top, left) = (row * stride[0], column * stride[1]);
             let (bottom, right) = (top + size[0], left + size[1]);
-            *count = before(bottom, right) + before(top, left) - before(top, right) - before(bottom, left);
+            for (image, count) in counts.iter_mut().enumerate() {
+                let before = |row: usize, column: usize| match row * column {
+                    0 => 0,
+                    _ => ones[((row - 1) * width + column - 1) * interleaved + image],
+                };
+                *count =
+                    before(bottom, right) + before(top, left) - before(top, right) - before(bottom, left);
+            }
         }
     }
 }

@@ -34,7 +34,9 @@ fn listed(counts: Tensor<3, Int>) -> ([usize; 3], Vec<i64>) {
 
 fn compare(mask: Tensor<4>, size: [usize; 2], stride: [usize; 2]) {
     for count in [Count::Channels, Count::Ones] {
-        let found = window_count(mask.clone(), size, stride, count).unwrap();
+        let found =
+            window_count(mask.clone(), WindowOptions::new(size).with_stride(stride).with_count(count))
+                .unwrap();
         assert!(listed(found) == listed(reference(mask.clone(), size, stride, count)), "{count:?}");
     }
 }
@@ -55,9 +57,9 @@ proptest! {
         let (mask, size) = (mask([images, channels, height, width], density, seed), [1 + tall % height, 1 + wide % width]);
         let expected = listed(reference(mask.clone(), size, stride, count));
         Isa::each(|_| {
-            let floats = [DType::F16, DType::F32, DType::F64].map(|dtype| window_count(mask.clone().cast(dtype), size, stride, count));
-            let integers = [DType::I8, DType::I64].map(|dtype| window_count(mask.clone().int().cast(dtype), size, stride, count));
-            let booleans = window_count(mask.clone().not_equal_elem(0.0), size, stride, count);
+            let floats = [DType::F16, DType::F32, DType::F64].map(|dtype| window_count(mask.clone().cast(dtype), WindowOptions::new(size).with_stride(stride).with_count(count)));
+            let integers = [DType::I8, DType::I64].map(|dtype| window_count(mask.clone().int().cast(dtype), WindowOptions::new(size).with_stride(stride).with_count(count)));
+            let booleans = window_count(mask.clone().not_equal_elem(0.0), WindowOptions::new(size).with_stride(stride).with_count(count));
             floats.into_iter().chain(integers).chain([booleans]).for_each(|found| assert_eq!(listed(found.unwrap()), expected));
         });
     }
@@ -74,7 +76,7 @@ fn views_several_pieces_and_several_bands_equal_the_reference() {
 #[test]
 fn more_than_65535_channels_are_counted() {
     let counts =
-        window_count(Tensor::<4>::ones([1, 70_000, 2, 3], &Device::flex()), [2, 2], [1, 1], Count::Channels);
+        window_count(Tensor::<4>::ones([1, 70_000, 2, 3], &Device::flex()), WindowOptions::new([2, 2]));
     assert_eq!(listed(counts.unwrap()), ([1, 1, 2], vec![70_000; 2]));
     compare(mask([1, 66_000, 3, 3], 0.3, 5), [2, 2], [1, 1]);
 }
@@ -83,7 +85,7 @@ fn more_than_65535_channels_are_counted() {
 fn a_single_one_shows_in_exactly_the_windows_that_hold_it() {
     let mask = Tensor::<4>::zeros([1, 1, 512, 512], &Device::flex())
         .slice_fill([0..1, 0..1, 256..257, 256..257], f32::NAN);
-    let (shape, counts) = listed(window_count(mask, [101, 101], [1, 1], Count::Channels).unwrap());
+    let (shape, counts) = listed(window_count(mask, WindowOptions::new([101, 101])).unwrap());
     assert_eq!((shape, counts.iter().sum::<i64>()), ([1, 412, 412], 10_201));
     let holds_it = |index: usize| [index / 412, index % 412].iter().all(|start| (156..=256).contains(start));
     assert!(counts.iter().enumerate().all(|(index, &count)| count == i64::from(holds_it(index))));
@@ -91,8 +93,13 @@ fn a_single_one_shows_in_exactly_the_windows_that_hold_it() {
 
 #[test]
 fn errors_give_the_shapes() {
-    let refusal =
-        |size, stride| window_count(mask([1, 1, 4, 5], 0.5, 0), size, stride, Count::Ones).unwrap_err();
+    let refusal = |size, stride| {
+        window_count(
+            mask([1, 1, 4, 5], 0.5, 0),
+            WindowOptions::new(size).with_stride(stride).with_count(Count::Ones),
+        )
+        .unwrap_err()
+    };
     assert_eq!(refusal([5, 5], [1, 1]), OpError::WindowTooLarge { window: vec![5, 5], image: vec![4, 5] });
     assert!(refusal([2, 2], [0, 1]).to_string().contains("stride is [0, 1]"));
 }

@@ -3,7 +3,7 @@
 use super::Outputs;
 use super::inputs::Inputs;
 use super::mask::Mask;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::formats::element::Number;
 use crate::formats::npy::{self, NpyFile};
 use crate::memory::process;
@@ -74,12 +74,8 @@ fn by_blocks<T: Number>(inputs: &Inputs, mask: Option<&Mask>, outputs: &mut Outp
 
 /// For any order and mask: the whole output is held, and each stored element goes to its place in it.
 fn by_files<T: Number>(inputs: &Inputs, mask: Option<&Mask>, outputs: &mut Outputs) -> Result<()> {
-    let needed = inputs.len() * (size_of::<T>() + size_of::<u32>());
-    if let Some(allowed) = process::available().filter(|&available| available < needed) {
-        let advice =
-            "Inputs in one order, with no mask or one that selects whole inputs, need almost none.".into();
-        return Err(Error::Budget { needed, allowed, limit: process::AVAILABLE, advice });
-    }
+    let advice = "Inputs in one order, with no mask or one that selects whole inputs, need almost none.";
+    process::check_available(inputs.len() * (size_of::<T>() + size_of::<u32>()), advice)?;
     let Running { mut max, mut winners, mut buffer } = Running::<T>::new(inputs.len());
     for (index, file) in inputs.files.iter().enumerate() {
         let (mut cursor, mut reader) = (Cursor::new(inputs, file, index, mask), file.reader()?);
