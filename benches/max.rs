@@ -9,7 +9,7 @@ use burn::tensor::module::max_pool2d;
 use burn::tensor::ops::MaxPoolOptions;
 use leanburn::memory::Profiler;
 use leanburn::ops::{list_max, masked_max, sliding_max, stream_max};
-use support::{assert_equal, filled, time, time_one_read};
+use support::{assert_equal, filled, time, time_in_reads};
 
 fn main() {
     many_maps();
@@ -32,9 +32,8 @@ fn many_maps() {
         profiler.measure("stream_max", || stream_max(maps.iter().cloned()).unwrap()).without_autodiff(),
         expected,
     );
-    time_one_read(&maps);
-    time("list_max", 9, || list_max(&maps));
-    time("stream_max", 9, || stream_max(maps.iter().cloned()));
+    time_in_reads("list_max", &maps, || list_max(&maps));
+    time_in_reads("stream_max", &maps, || stream_max(maps.iter().cloned()));
     println!("{profiler}");
 }
 

@@ -6,21 +6,18 @@ mod support;
 
 use burn::tensor::Tensor;
 use leanburn::ops::{Count, WindowOptions, window_count};
-use support::{assert_equal, filled, time, time_one_read};
+use support::{assert_equal, filled, time, time_in_reads};
 
 fn main() {
     for (channels, one_in) in [(160, 1000), (1600, 1000), (1600, 2)] {
         println!("float32 [1, {channels}, 512, 512], 1 in {one_in} set");
         let mask = filled(0, [1, channels, 512, 512], |draw| f32::from(draw * (one_in as f32) < 1.0));
-        let read = time_one_read(std::slice::from_ref(&mask));
         for (side, count) in
             [(40, Count::Channels), (11, Count::Channels), (101, Count::Channels), (40, Count::Ones)]
         {
             check(&mask, side, count);
-            let seconds = time(&format!("{count:?} in {side}x{side}"), 9, || {
-                window_count(mask.clone(), WindowOptions::new([side; 2]).with_count(count))
-            });
-            println!("  {:.2} reads", seconds / read);
+            let work = || window_count(mask.clone(), WindowOptions::new([side; 2]).with_count(count));
+            time_in_reads(&format!("{count:?} in {side}x{side}"), std::slice::from_ref(&mask), work);
         }
         println!();
     }

@@ -23,7 +23,7 @@ pub(crate) fn page_size() -> usize {
 
 /// What a block costs in RSS: whole pages, or a header and a share of the holes among small blocks.
 pub(crate) fn resident(bytes: usize) -> usize {
-    if bytes >= LARGE_BLOCK { bytes.next_multiple_of(page_size()) } else { bytes + bytes / 16 + 32 }
+    if bytes >= LARGE_BLOCK { bytes.next_multiple_of(page_size()) } else { bytes + bytes / 6 + 32 }
 }
 
 /// Shows as `1.5 MiB`.

@@ -86,7 +86,7 @@ fn recomputing_takes_the_same_for_any_number_of_maps() {
 }
 
 fn a_window_count_takes_the_same_for_any_number_of_channels() {
-    let [few, many] = [64, 640].map(|channels| {
+    let [few, many] = [128, 1280].map(|channels| {
         let mask = Tensor::<4>::ones([1, channels, 128, 128], &Device::flex());
         measure(|| window_count(mask.clone(), WindowOptions::new([9, 9])).unwrap()).1.peak_bytes
     });

@@ -4,24 +4,33 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use burn::tensor::{Device, Tensor, TensorData};
+use burn_flex::Flex;
 use leanburn::memory::CountingAllocator;
 use rayon::prelude::*;
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// Prints and returns the median of `runs` runs, after one to warm up.
-pub fn time<T>(name: &str, runs: usize, mut work: impl FnMut() -> T) -> f64 {
-    let mut once = |_| {
-        let start = Instant::now();
-        black_box(work());
-        start.elapsed().as_secs_f64()
-    };
-    let mut seconds: Vec<_> = (0..=runs).map(&mut once).skip(1).collect();
-    seconds.sort_by(f64::total_cmp);
-    let [least, median, most] = [0, runs / 2, runs - 1].map(|rank| 1e3 * seconds[rank]);
-    println!("{name:64} {median:10.3} ms  ({least:.3} to {most:.3})");
-    seconds[runs / 2]
+fn seconds<T>(work: &mut impl FnMut() -> T) -> f64 {
+    let start = Instant::now();
+    black_box(work());
+    start.elapsed().as_secs_f64()
+}
+
+/// The median, and in brackets the least and the most.
+fn spread(mut figures: Vec<f64>, unit: &str) -> String {
+    figures.sort_by(f64::total_cmp);
+    format!(
+        "{:9.3} {unit} ({:.3} to {:.3})",
+        figures[figures.len() / 2],
+        figures[0],
+        figures[figures.len() - 1]
+    )
+}
+
+/// Prints the time of `runs` runs, after one to warm up.
+pub fn time<T>(name: &str, runs: usize, mut work: impl FnMut() -> T) {
+    println!("{name:36}{}", spread((0..=runs).map(|_| 1e3 * seconds(&mut work)).skip(1).collect(), "ms"));
 }
 
 /// `shape` filled with `value(draw)`, for draws that are uniform in 0..1.
@@ -34,20 +43,24 @@ pub fn filled<const D: usize>(seed: u64, shape: [usize; D], value: impl Fn(f32) 
     Tensor::from_data(TensorData::new(values, shape), &Device::flex())
 }
 
-/// The floor for a kernel that must see all its input: every thread streams through a share of it.
-pub fn time_one_read<const D: usize>(tensors: &[Tensor<D>]) -> f64 {
-    let primitives: Vec<_> = tensors
-        .iter()
-        .map(|tensor| tensor.clone().without_autodiff().try_into_primitive::<burn_flex::Flex>().unwrap())
-        .collect();
-    let read = |words: &[u32]| words.iter().fold(0, |all, word| all | word);
-    time("one read of the input", 9, || {
-        primitives
+/// As [`time`], and as a multiple of the floor for any kernel that must see all of `input`: every thread
+/// streaming through a share of it. The two take turns, since memory speed drifts on a shared machine.
+pub fn time_in_reads<T, const D: usize>(name: &str, input: &[Tensor<D>], mut work: impl FnMut() -> T) {
+    let storage =
+        |tensor: &Tensor<D>| tensor.clone().without_autodiff().try_into_primitive::<Flex>().unwrap();
+    let input: Vec<_> = input.iter().map(storage).collect();
+    let mut read = || {
+        let pieces = input
             .par_iter()
-            .flat_map(|tensor| bytemuck::cast_slice(tensor.bytes()).par_chunks(1 << 18))
-            .map(read)
-            .reduce(|| 0, |a, b| a | b)
-    })
+            .flat_map(|tensor| bytemuck::cast_slice::<u8, u32>(tensor.bytes()).par_chunks(1 << 18));
+        pieces.map(|words| words.iter().fold(0, |all, word| all | word)).reduce(|| 0, |a, b| a | b)
+    };
+    let pair = |_| {
+        let (read, work) = (seconds(&mut read), seconds(&mut work));
+        (1e3 * work, work / read)
+    };
+    let (times, ratios) = (0..=15).map(pair).skip(1).unzip();
+    println!("{name:36}{}{}", spread(times, "ms"), spread(ratios, "reads"));
 }
 
 /// Fails on NaN.

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use super::ArrayReport;
 use crate::error::{Error, Result};
+use crate::formats::BUFFER_BYTES;
 use crate::formats::element::Element;
 use crate::formats::npy::{self, NpyFile, NpyReader};
 use crate::heat_map::HeatMap;
 use crate::memory::process;
-use crate::ops::window_count::pack::{NonZero, STREAMS, WORD};
-use crate::ops::window_count::slide::{self, Mask, PIECE, Part};
+use crate::ops::window_count::pack::{NonZero, WORD};
+use crate::ops::window_count::slide::{self, Mask, Part};
 use crate::ops::window_count::{Count, WindowOptions, Windows};
 use crate::settings::Choice;
 
@@ -71,28 +72,30 @@ struct Stored<'a> {
     windows: Windows,
 }
 
+#[derive(Default)]
+struct Buffers {
+    /// Of words, so that it is aligned for any element.
+    read: Vec<u64>,
+    halves: Vec<u32>,
+}
+
 impl<'a> Mask for Stored<'a> {
     type Error = Error;
-    /// The buffer is of words, so that it is aligned for any element.
-    type Scratch = (Option<NpyReader<'a>>, Vec<u64>);
-
-    fn scratch(&self) -> Self::Scratch {
-        (None, Vec::new())
-    }
+    type Scratch = (Option<NpyReader<'a>>, Buffers);
 
     fn words_at_once(&self) -> usize {
         if self.file.fortran_order { WORDS_OF_A_PIXEL.div_ceil(self.windows.interleaved) } else { 1 }
     }
 
-    fn pack(&self, (reader, buffer): &mut Self::Scratch, part: Part, words: &mut [u64]) -> Result<()> {
+    fn pack(&self, (reader, buffers): &mut Self::Scratch, part: Part, words: &mut [u64]) -> Result<()> {
         let reader = match reader {
             Some(reader) => reader,
             None => reader.insert(self.file.reader()?),
         };
         if self.file.fortran_order {
-            self.pack_pixels(reader, buffer, part, words)
+            self.pack_pixels(reader, &mut buffers.read, part, words)
         } else {
-            self.pack_planes(reader, buffer, part, words)
+            self.pack_planes(reader, buffers, part, words)
         }
     }
 }
@@ -106,23 +109,24 @@ impl Stored<'_> {
     fn pack_planes(
         &self,
         reader: &mut NpyReader,
-        buffer: &mut Vec<u64>,
+        buffers: &mut Buffers,
         part: Part,
         words: &mut [u64],
     ) -> Result<()> {
         let plane = words.len() * self.test.size;
-        for first in part.channels.clone().step_by(STREAMS) {
-            let bytes = as_bytes(buffer, STREAMS.min(part.channels.end - first) * plane);
-            for (bytes, channel) in bytes.chunks_mut(plane).zip(first..) {
-                reader.read_bytes(self.windows.position(&part, channel), bytes)?;
-            }
-            self.test.pack_planes(
-                &bytes.chunks(plane).collect::<Vec<_>>(),
-                first - part.channels.start,
-                words,
-            );
-        }
-        Ok(())
+        self.test.pack_channels(
+            part.channels.clone(),
+            words,
+            &mut buffers.halves,
+            |channels, first_bit, halves| {
+                let bytes = as_bytes(&mut buffers.read, channels.len() * plane);
+                for (bytes, channel) in bytes.chunks_mut(plane).zip(channels) {
+                    reader.read_bytes(self.windows.position(&part, channel), bytes)?;
+                }
+                self.test.pack_planes(&bytes.chunks(plane).collect::<Vec<_>>(), first_bit, halves);
+                Ok(())
+            },
+        )
     }
 
     fn pack_pixels(
@@ -135,7 +139,8 @@ impl Stored<'_> {
         let (Windows { interleaved: images, channels, .. }, size) = (self.windows, self.test.size);
         let (per_image, wanted) = (part.channels.len().div_ceil(WORD), part.channels.len() * images);
         // If all their channels are wanted, neighbouring pixels are read in one go.
-        let together = if part.channels.len() == channels { (STREAMS * PIECE).div_ceil(wanted) } else { 1 };
+        let together =
+            if part.channels.len() == channels { (4 * BUFFER_BYTES).div_ceil(wanted * size) } else { 1 };
         for (words, first) in
             words.chunks_mut(together * images * per_image).zip(part.pixels.step_by(together))
         {

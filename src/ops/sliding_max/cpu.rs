@@ -20,6 +20,8 @@ const WORK: usize = 32 * 1024;
 const SEGMENT: usize = 1024;
 /// A segment spans at least so many windows, since neighbouring segments read one window twice.
 const WINDOWS_IN_SEGMENT: usize = 8;
+/// Places that are transposed into or out of the lanes at a time, within the L1 cache.
+const TILE: usize = 64;
 /// Beyond this span, scratch for a whole vector of lines would be large, and lines go one by one.
 const LONGEST_VECTOR_SPAN: usize = 64 * 1024;
 
@@ -173,12 +175,15 @@ fn gather<T: Real, const LANES: usize>(
         }
         return;
     }
-    for (lane, &line) in lines.iter().enumerate() {
-        let places = units.real_places(line);
-        if !places.is_empty() {
-            let input = &units.input[units.input_at(line, places.start)..];
-            for (step, leaders) in span[places].iter_mut().enumerate() {
-                leaders.values[lane] = input[step * units.inner];
+    let real = lines.map(|line| units.real_places(line));
+    for tile in (0..span.len()).step_by(TILE) {
+        for (lane, (&line, real)) in lines.iter().zip(&real).enumerate() {
+            let places = real.start.max(tile)..real.end.min(tile + TILE);
+            if !places.is_empty() {
+                let input = &units.input[units.input_at(line, places.start)..];
+                for (step, leaders) in span[places].iter_mut().enumerate() {
+                    leaders.values[lane] = input[step * units.inner];
+                }
             }
         }
     }
@@ -234,10 +239,12 @@ fn scatter<T: Real, I: Index, const LANES: usize>(
         }
         return;
     }
-    for (lane, line) in lines.iter().enumerate() {
-        for output in 0..line.outputs {
-            let (window, at) = (&windows[output * stride], line.output + output * inner);
-            (max[at], winners[at]) = (window.values[lane], offset(window.places[lane], output));
+    for tile in (0..units.segment).step_by(TILE) {
+        for (lane, line) in lines.iter().enumerate() {
+            for output in tile..line.outputs.min(tile + TILE) {
+                let (window, at) = (&windows[output * stride], line.output + output * inner);
+                (max[at], winners[at]) = (window.values[lane], offset(window.places[lane], output));
+            }
         }
     }
 }

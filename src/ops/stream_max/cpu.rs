@@ -3,10 +3,15 @@
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Maps, StreamMaxOps};
-use crate::ops::kernel::{Dense, Index, Isa, Real, dispatch, for_each, offer_all, to_flex, with_types};
+use crate::ops::kernel::{
+    Dense, Index, Isa, Real, dispatch, for_each, offer, offer_all, to_flex, with_types,
+};
 
 /// Elements: long enough for the prefetcher to get going, and well inside the L2 cache.
 const BLOCK: usize = 32 * 1024;
+
+/// Maps that are read side by side.
+const STREAMS: usize = 4;
 
 impl StreamMaxOps for Flex {
     fn raise_max(
@@ -40,11 +45,36 @@ fn raise<T: Real, I: Index>(
         blocks.enumerate(),
         || (),
         |(), (block, (max, winners))| {
-            dispatch!(isa, |_| for (map, number) in maps.iter().zip(first + 1..) {
-                offer_all(max, winners, &map[block * BLOCK..], I::narrow(number));
-            });
+            let (groups, rest) = maps.as_chunks::<STREAMS>();
+            for (group, number) in groups.iter().zip((first + 1..).step_by(STREAMS)) {
+                let streams = group.each_ref().map(|map| &map[block * BLOCK..]);
+                dispatch!(isa, |_| offer_streams(max, winners, streams, number as u32));
+            }
+            for (map, number) in rest.iter().zip(first + 1 + groups.len() * STREAMS..) {
+                dispatch!(isa, |_| offer_all(max, winners, &map[block * BLOCK..], I::narrow(number)));
+            }
         },
     );
+}
+
+/// The leaders stay in registers from one stream to the next, with numbers as wide as an f32.
+#[inline(always)]
+fn offer_streams<T: Real, I: Index>(
+    max: &mut [T],
+    winners: &mut [I],
+    mut streams: [&[T]; STREAMS],
+    first_number: u32,
+) {
+    for stream in &mut streams {
+        *stream = &stream[..max.len()];
+    }
+    for (element, (best, winner)) in max.iter_mut().zip(winners).enumerate() {
+        let (mut value, mut number) = (*best, winner.wide() as u32);
+        for (offset, stream) in streams.iter().enumerate() {
+            offer(&mut value, &mut number, stream[element], first_number + offset as u32);
+        }
+        (*best, *winner) = (value, I::narrow(number as usize));
+    }
 }
 
 fn share<T: Real, I: Index>(values: FlexTensor, winners: FlexTensor, index: usize) -> FlexTensor {

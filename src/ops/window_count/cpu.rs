@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use burn::tensor::Element;
 use burn_flex::{Flex, FlexTensor};
 
-use super::pack::{NonZero, STREAMS};
+use super::pack::NonZero;
 use super::slide::{self, Mask, Part};
 use super::{Count, WindowCountOps, Windows};
 use crate::ops::kernel::to_flex;
@@ -55,19 +55,15 @@ struct Planes<'a> {
 
 impl Mask for Planes<'_> {
     type Error = Infallible;
-    type Scratch = ();
+    type Scratch = Vec<u32>;
 
-    fn scratch(&self) {}
-
-    fn pack(&self, (): &mut (), part: Part, words: &mut [u64]) -> Result<(), Infallible> {
-        let plane = |channel| {
-            &self.bytes[self.windows.position(&part, channel) * self.test.size..]
-                [..words.len() * self.test.size]
-        };
-        let planes: Vec<_> = part.channels.clone().map(plane).collect();
-        for (index, planes) in planes.chunks(STREAMS).enumerate() {
-            self.test.pack_planes(planes, index * STREAMS, words);
-        }
-        Ok(())
+    fn pack(&self, halves: &mut Vec<u32>, part: Part, words: &mut [u64]) -> Result<(), Infallible> {
+        let size = self.test.size;
+        let plane =
+            |channel| &self.bytes[self.windows.position(&part, channel) * size..][..part.pixels.len() * size];
+        self.test.pack_channels(part.channels.clone(), words, halves, |channels, first_bit, halves| {
+            self.test.pack_planes(&channels.map(plane).collect::<Vec<_>>(), first_bit, halves);
+            Ok(())
+        })
     }
 }

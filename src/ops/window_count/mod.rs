@@ -51,7 +51,7 @@ impl WindowOptions {
     }
 }
 
-/// Counts in every window that fits into `mask`. The cost does not depend on the window, and the memory
+/// Counts in every window that fits into `mask`. The cost hardly depends on the window, and the memory
 /// does not depend on the channels.
 ///
 /// The mask may hold booleans, integers or floats. As in NumPy, NaN is non-zero and `-0.0` is zero. Counts

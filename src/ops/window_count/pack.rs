@@ -1,5 +1,7 @@
 //! From stored elements of any type to one bit each.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 
 use crate::ops::kernel::{Isa, dispatch};
@@ -7,7 +9,7 @@ use crate::ops::kernel::{Isa, dispatch};
 /// Channels in a packed word.
 pub(crate) const WORD: usize = u64::BITS as usize;
 /// Planes that are read side by side.
-pub(crate) const STREAMS: usize = 8;
+const STREAMS: usize = 4;
 
 /// The test for a non-zero element, on its stored bits.
 #[derive(Clone, Copy)]
@@ -52,10 +54,36 @@ impl NonZero {
         Self { isa: Isa::current(), size, significant: if is_float { !sign } else { u64::MAX } }
     }
 
-    /// Sets bit `first_bit + i` of each word where plane `i` is non-zero. There are at most [`STREAMS`]
-    /// planes, aligned to their elements, with an element for each word.
-    pub(crate) fn pack_planes(self, planes: &[&[u8]], first_bit: usize, words: &mut [u64]) {
-        dispatch!(self.isa, |_| by_size!(self.size, pack_planes(planes, self.significant, first_bit, words)));
+    /// Sets bit `first_bit + i` of each half word where plane `i` is non-zero. The planes are aligned to
+    /// their elements, with one for each half word.
+    pub(crate) fn pack_planes(self, planes: &[&[u8]], first_bit: usize, halves: &mut [u32]) {
+        dispatch!(self.isa, |_| by_size!(
+            self.size,
+            pack_planes(planes, self.significant, first_bit, halves)
+        ));
+    }
+
+    /// Packs up to 64 `channels` into `words`, asking `pack` for [`STREAMS`] of them at a time with the
+    /// bit of the first. Half words are as wide as an f32 and keep twice as many pixels in the cache.
+    pub(crate) fn pack_channels<E>(
+        self,
+        channels: Range<usize>,
+        words: &mut [u64],
+        halves: &mut Vec<u32>,
+        mut pack: impl FnMut(Range<usize>, usize, &mut [u32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for half in channels.clone().step_by(WORD / 2) {
+            halves.clear();
+            halves.resize(words.len(), 0);
+            for first in (half..channels.end.min(half + WORD / 2)).step_by(STREAMS) {
+                pack(first..channels.end.min(first + STREAMS), first - half, halves)?;
+            }
+            dispatch!(self.isa, |_| for (word, &bits) in words.iter_mut().zip(&*halves) {
+                *word =
+                    if half == channels.start { bits.into() } else { *word | u64::from(bits) << (WORD / 2) };
+            });
+        }
+        Ok(())
     }
 
     /// Packs every `step`th of one pixel's elements, 64 to a word.
@@ -65,19 +93,20 @@ impl NonZero {
 }
 
 #[inline(always)]
-fn pack_planes<T: Bits>(planes: &[&[u8]], significant: u64, first_bit: usize, words: &mut [u64]) {
-    // Missing planes repeat the last, and their bits are cleared again.
-    let (significant, present) = (T::truncate(significant), u8::MAX >> (STREAMS - planes.len()));
-    let mut streams: [&[T]; STREAMS] = [&[]; STREAMS];
+fn pack_planes<T: Bits>(planes: &[&[u8]], significant: u64, first_bit: usize, halves: &mut [u32]) {
+    // A fixed number of streams unrolls. Missing ones repeat the last, and set its bit again.
+    let (significant, mut streams): (_, [(&[T], u32); STREAMS]) =
+        (T::truncate(significant), Default::default());
     for (index, stream) in streams.iter_mut().enumerate() {
-        *stream = &bytemuck::cast_slice(planes[index.min(planes.len() - 1)])[..words.len()];
+        let plane = index.min(planes.len() - 1);
+        *stream = (&bytemuck::cast_slice(planes[plane])[..halves.len()], 1 << (first_bit + plane));
     }
-    for (pixel, word) in words.iter_mut().enumerate() {
-        let mut byte = 0u8;
-        for (bit, stream) in streams.iter().enumerate() {
-            byte |= u8::from(stream[pixel] & significant != T::zeroed()) << bit;
+    for (pixel, half) in halves.iter_mut().enumerate() {
+        let mut bits = *half;
+        for &(stream, bit) in &streams {
+            bits |= if stream[pixel] & significant != T::zeroed() { bit } else { 0 };
         }
-        *word |= u64::from(byte & present) << first_bit;
+        *half = bits;
     }
 }
 
