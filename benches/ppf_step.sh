@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 patches="${1:-128}"
 
-cargo run --quiet --release -- bench --config pointcloud-full.toml --input "$patches,1024,4" --chunks 4,64
+cargo run --quiet --release -- bench --config pointcloud-full.toml --input "$patches,1024,4" --chunks 4,64 --runs 3
 for variant in eager accumulate; do
     "${PYTHON:-python3}" reference/peer.py ppf-step --variant "$variant" --size "$patches"
 done

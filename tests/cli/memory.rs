@@ -122,7 +122,8 @@ fn memory_does_not_creep_over_two_thousand_steps() {
     let sandbox = Sandbox::new();
     let report = sandbox.run(&format!("train {TINY} --set train.steps=2000 --set train.save_every=50"));
     let rss = sandbox.metric("runs/pointcloud", "rss_bytes");
-    assert!((rss[1999] / rss[99] - 1.0).abs() < 0.03, "{} at step 100, {} at the end", rss[99], rss[1999]);
+    // It may fall, when the kernel takes back pages of the program that are no longer used.
+    assert!(rss[1999] < 1.03 * rss[99], "{} at step 100, {} at the end", rss[99], rss[1999]);
     assert!(number(&report["peak_rss_bytes"]) <= number(&report["predicted_peak_bytes"]), "{report}");
 }
 
