@@ -8,7 +8,7 @@ use crate::settings::{Choice, Settings};
 /// Samples in a batch or a chunk.
 pub(crate) const MOST_SAMPLES: usize = 1 << 24;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Strategy {
     /// Burn's own layers on the whole batch.

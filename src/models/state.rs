@@ -7,6 +7,7 @@ use burn::tensor::{Tensor, TensorData};
 
 use crate::error::{Error, Result};
 use crate::formats::weights::{self, Stored, WeightsFile};
+use crate::settings::Settings;
 
 /// How PyTorch stores a tensor, given how Burn does.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -151,6 +152,11 @@ pub(crate) fn save(model: &dyn State, path: &Path, settings: String) -> Result<(
         }
     });
     weights::save(path, stored.collect(), settings)
+}
+
+/// What [`save`] stored beside the tensors; `None` in a file from another program.
+pub(crate) fn carried_settings(path: &Path) -> Result<Option<Settings>> {
+    WeightsFile::open(path)?.settings()?.map(|text| Settings::from_text(path, &text)).transpose()
 }
 
 /// The file must hold exactly the model's tensors. After an error the model is not to be used.

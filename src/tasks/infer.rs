@@ -8,10 +8,9 @@ use crate::data::{Arrays, Batch, Source};
 use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::npy;
-use crate::formats::weights::WeightsFile;
 use crate::memory::plan::Plan;
 use crate::memory::planner::Job;
-use crate::models::state::values;
+use crate::models::state::{carried_settings, values};
 use crate::models::{Model, Part, Work};
 use crate::settings::Settings;
 use crate::size::Bytes;
@@ -26,10 +25,7 @@ pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Sett
     }
     let (weights, run_config) =
         (if model.is_dir() { model.join(WEIGHTS_FILE) } else { model.into() }, model.join(CONFIG_FILE));
-    let carried = WeightsFile::open(&weights)?
-        .settings()?
-        .map(|text| Settings::from_text(&weights, &text))
-        .transpose()?;
+    let carried = carried_settings(&weights)?;
     if carried.is_none() && file.is_none() && !overrides.has("model.kind") {
         return Err(Error::file(
             &weights,

@@ -21,12 +21,10 @@ use super::{Model, Part, Preview};
 use crate::chunk::{self, Flow, Outcome, Pass};
 use crate::data::Batch;
 use crate::error::Result;
-use crate::formats::weights::WeightsFile;
 use crate::memory::plan::Strategy;
 use crate::ops::chamfer;
 use crate::ops::point_mlp::{PointLayer, small_linear};
 use crate::random::{Key, Purpose};
-use crate::settings::Settings;
 
 /// Floats in a codeword.
 const CODE: usize = 512;
@@ -61,8 +59,8 @@ impl PpfFoldNet {
         device: &Device,
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let path = path.as_ref();
-        let stored = WeightsFile::open(path)?.settings()?.map(|text| Settings::from_text(path, &text));
-        let mut model = Self::new(&Config::read(&mut stored.transpose()?.unwrap_or_default())?, 0, device);
+        let mut settings = state::carried_settings(path)?.unwrap_or_default();
+        let mut model = Self::new(&Config::read(&mut settings)?, 0, device);
         state::load(&mut model, path)?;
         Ok(model)
     }

@@ -73,7 +73,7 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
     let (threads, input) = (request.most_threads(), workload.shape(batch));
     let mut runner = Runner { sweep, threads, folder: folder.path(), rows: Vec::new() };
 
-    if !runner.sweep_batch(subject)? {
+    if !runner.sweep_batch(subject, &workload)? {
         let limit = COMPARISON_BYTES.min(request.available.unwrap_or(usize::MAX) / 2);
         let fits =
             |&smaller: &usize| workload.peak_bytes(&Plan::lean(Strategy::Plain, smaller, threads)) <= limit;
@@ -82,7 +82,8 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
                 let mut subject = subject.clone();
                 subject.config.train.batch = smaller;
                 subject.input.iter_mut().for_each(|shape| shape[0] = smaller);
-                runner.sweep_batch(&subject)?;
+                let source = subject.source()?;
+                runner.sweep_batch(&subject, &Workload::new(&subject.config, &*source, subject.work()))?;
             }
             None => log::warn!("plain cannot hold even one sample here, so no row has an error against it"),
         }
@@ -111,9 +112,8 @@ struct Runner<'a> {
 
 impl Runner<'_> {
     /// Adds the rows of one batch size, and returns whether `plain` ran.
-    fn sweep_batch(&mut self, subject: &Subject) -> Result<bool> {
-        let source = subject.source()?;
-        let (batch, workload) = (source.batch(), Workload::new(&subject.config, &*source, subject.work()));
+    fn sweep_batch(&mut self, subject: &Subject, workload: &Workload) -> Result<bool> {
+        let batch = workload.samples();
         let mut chunks: Vec<_> = self.sweep.chunks.iter().map(|&chunk| chunk.min(batch)).collect();
         chunks.sort_unstable();
         chunks.dedup();
@@ -130,7 +130,7 @@ impl Runner<'_> {
             variant.config.memory =
                 MemoryConfig { strategy: Some(strategy), chunk: Some(chunk), budget: None };
             let (is_shown, planned) =
-                (self.sweep.strategies.contains(&strategy), variant.config.request().plan(&workload).ok());
+                (self.sweep.strategies.contains(&strategy), variant.config.request().plan(workload).ok());
             let plan = planned.unwrap_or(Plan::lean(strategy, chunk, self.threads));
             let predicted_peak_bytes = workload.peak_bytes(&plan);
             let verb = if planned.is_some() { "running" } else { "skipping" };
