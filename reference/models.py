@@ -88,6 +88,56 @@ class VoxelBlock(nn.Module):
         return self.voxel_layers(grid)
 
 
+def voxelize(features: Tensor, positions: Tensor, side: int) -> Tensor:
+    """[blocks, points, channels] -> [blocks, channels, side, side, side]: the mean of the points in each voxel."""
+    z, y, x = (positions * side).floor().clamp(0, side - 1).long().unbind(2)
+    voxels = ((z * side + y) * side + x)[:, :, None].expand_as(features)
+    grid = features.new_zeros(len(features), side**3, features.shape[2])
+    return grid.scatter_reduce(1, voxels, features, "mean", include_self=False).mT.unflatten(2, (side,) * 3)
+
+
+def devoxelize(grid: Tensor, positions: Tensor) -> Tensor:
+    """Back to [blocks, points, channels], trilinearly between the voxels' centres."""
+    places = 2 * positions.flip(2)[:, None, None] - 1
+    return F.grid_sample(grid, places, padding_mode="border", align_corners=False)[:, :, 0, 0].mT
+
+
+class PointLayer(nn.Sequential):
+    """[blocks, points, cin] -> [blocks, points, cout]."""
+
+    def __init__(self, cin: int, cout: int) -> None:
+        super().__init__(nn.Linear(cin, cout, bias=False), nn.BatchNorm1d(cout), nn.ReLU())
+
+    def forward(self, points: Tensor) -> Tensor:
+        return super().forward(points.flatten(0, 1)).unflatten(0, points.shape[:2])
+
+
+class PointVoxelLevel(nn.Module):
+    def __init__(self, cin: int, cout: int, side: int) -> None:
+        super().__init__()
+        self.block, self.point, self.side = VoxelBlock(cin, cout), PointLayer(cin, cout), side
+
+    def forward(self, features: Tensor, positions: Tensor) -> Tensor:
+        return devoxelize(self.block(voxelize(features, positions, self.side)), positions) + self.point(features)
+
+
+class Pvcnn(nn.Module):
+    """[blocks, points, inputs] -> [blocks, points, classes] logits. A point starts with its z, y and x in 0..1."""
+
+    def __init__(self, inputs: int, classes: int, widths: list[int], resolutions: list[int], hidden: int) -> None:
+        super().__init__()
+        self.stem = PointLayer(inputs, widths[0])
+        self.levels = nn.ModuleList(map(PointVoxelLevel, [widths[0], *widths], widths, resolutions))
+        self.head = PointLayer(widths[0] + sum(widths), hidden)
+        self.classifier = nn.Linear(hidden, classes)
+
+    def forward(self, points: Tensor) -> Tensor:
+        found = [self.stem(points)]
+        for level in self.levels:
+            found.append(level(found[-1], points[:, :, :3]))
+        return self.classifier(self.head(torch.cat(found, dim=2)))
+
+
 class Dcgan(nn.Module):
     """generator: [batch, latent, 1, 1] -> [batch, channels, size, size]; discriminator: images -> [batch, 1, 1, 1] logits."""
 

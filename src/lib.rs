@@ -19,6 +19,7 @@ mod error;
 mod formats;
 mod heat_map;
 mod interrupt;
+mod picture;
 mod plot;
 mod random;
 mod settings;

@@ -34,6 +34,13 @@ pub(crate) trait Figure {
         let mut text = String::new();
         render(self, SVGBackend::with_string(&mut text, self.size())).map(|()| text)
     }
+
+    fn to_png(&self) -> Result<Vec<u8>> {
+        let size = self.size();
+        let mut pixels = vec![0; 3 * size.0 as usize * size.1 as usize];
+        render(self, BitMapBackend::with_buffer(&mut pixels, size))?;
+        png(size, &pixels)
+    }
 }
 
 fn render<B: DrawingBackend>(figure: &(impl Figure + ?Sized), backend: B) -> Result<()> {
@@ -78,13 +85,7 @@ impl PlotFile {
     }
 
     pub(crate) fn write(self, figure: &impl Figure) -> Result<()> {
-        if !self.is_png {
-            return self.file.finish_with(figure.to_svg()?);
-        }
-        let size = figure.size();
-        let mut pixels = vec![0; 3 * size.0 as usize * size.1 as usize];
-        render(figure, BitMapBackend::with_buffer(&mut pixels, size))?;
-        self.file.finish_with(png(size, &pixels)?)
+        self.file.finish_with(if self.is_png { figure.to_png()? } else { figure.to_svg()?.into_bytes() })
     }
 }
 

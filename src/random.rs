@@ -10,6 +10,7 @@ pub(crate) enum Purpose {
     Keypoints = 3,
     Neighbours = 4,
     Synthetic = 5,
+    Squares = 6,
 }
 
 #[derive(Clone, Copy)]
@@ -43,6 +44,11 @@ impl Key {
     /// Uniform in `0..1`.
     pub(crate) fn unit(self) -> f32 {
         (self.0 >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// Uniform in `0..count`.
+    pub(crate) fn below(self, count: usize) -> usize {
+        ((u128::from(self.0) * count as u128) >> 64) as usize
     }
 
     /// Entry `index` of a shuffle of `0..len`, without storing the shuffle: a Feistel network over the

@@ -15,6 +15,7 @@
 mod norm;
 mod pass;
 pub(crate) mod rehearsal;
+mod split;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -26,24 +27,12 @@ use burn::tensor::Tensor;
 pub(crate) use norm::{BatchNorm, Moments};
 use norm::{Observation, Statistics};
 use pass::Goal;
-pub(crate) use pass::{Flow, Pass};
+pub(crate) use pass::{Flow, Pass, Stop};
+pub(crate) use split::Split;
 pub(crate) use sums::ParameterGradients;
 use sums::{MomentSums, Sum};
 
 use crate::error::Result;
-
-/// How a batch is divided.
-#[derive(Clone, Copy)]
-pub(crate) struct Split {
-    pub(crate) samples: usize,
-    pub(crate) chunk: usize,
-}
-
-impl Split {
-    pub(crate) fn chunks(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.samples).step_by(self.chunk).map(move |first| first..self.samples.min(first + self.chunk))
-    }
-}
 
 /// What one objective found on the whole batch. The model is still unchanged.
 pub(crate) struct Outcome {
@@ -104,6 +93,19 @@ pub(crate) fn by_outputs<M: Module>(
         Ok((outputs(model, samples.clone(), pass)? * slope.clone().slice_dim(0, samples)).sum())
     })?;
     Ok(Outcome { loss: loss.into_scalar(), ..outcome })
+}
+
+/// The sum of every chunk's `share`, in eval mode.
+pub(crate) fn evaluate<M: Module>(
+    model: &M,
+    split: Split,
+    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+) -> Result<f64> {
+    let (model, mut loss) = (model.valid(), Sum::default());
+    for units in split.chunks() {
+        loss.add(Pass::try_eval(|pass| share(&model, units, pass))?);
+    }
+    Ok(loss.finish()[0])
 }
 
 /// Step 1, on a model without autodiff.

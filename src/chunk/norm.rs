@@ -1,10 +1,13 @@
 //! BatchNorm with PyTorch's rules, whose statistics can span chunks.
 
+use std::ops::Range;
+
 use burn::module::{Module, Param, RunningState};
 use burn::tensor::module::batch_norm_train;
 use burn::tensor::{Device, Tensor, TensorData};
 
 use super::pass::{Flow, Goal, Pass, Stop};
+use crate::ops::gate::{self, Gate, Gated};
 
 const MOMENTUM: f64 = 0.1;
 
@@ -50,6 +53,17 @@ impl BatchNorm {
 
     /// `[rows, channels]` to the same.
     pub(crate) fn forward(&self, input: Tensor<2>, pass: &mut Pass) -> Flow<Tensor<2>> {
+        let rows = 0..input.dims()[0];
+        self.forward_within(input, rows, pass)
+    }
+
+    /// As [`forward`](Self::forward), where all but `rows` is halo.
+    pub(crate) fn forward_within(
+        &self,
+        input: Tensor<2>,
+        rows: Range<usize>,
+        pass: &mut Pass,
+    ) -> Flow<Tensor<2>> {
         if pass.goal == Goal::Whole {
             let count = input.dims()[0];
             let found = batch_norm_train(input, self.weight.val(), self.bias.val(), self.epsilon);
@@ -58,9 +72,36 @@ impl BatchNorm {
                 .push(Observation { norm: self.clone(), statistics: Statistics { count, mean, variance } });
             return Ok(found.output);
         }
-        let Affine { mean, scale, shift } = self.affine(pass, || Moments::of(input.clone()))?;
+        let own =
+            || if rows.len() == input.dims()[0] { input.clone() } else { input.clone().slice_dim(0, rows) };
+        let Affine { mean, scale, shift } = self.affine(pass, || Moments::of(own()))?;
         // Adding spares the backward pass a negated copy of the whole gradient.
         Ok((input + mean.neg().unsqueeze()) * scale.unsqueeze() + shift.unsqueeze())
+    }
+
+    /// One call of the norm with a leaky ReLU after it, left for the next kernel to apply. All positions but
+    /// `rows` are halo.
+    pub(crate) fn gate(
+        &self,
+        raw: Tensor<5>,
+        rows: Range<usize>,
+        slope: f32,
+        pass: &mut Pass,
+    ) -> Flow<Gated> {
+        let measure = |raw: Tensor<5>| {
+            let [mean, squares] = gate::moments(raw, rows.clone());
+            Moments { count: rows.len(), mean, squares }
+        };
+        if pass.goal != Goal::Whole {
+            let Affine { mean, scale, shift } = self.affine(pass, || measure(raw.clone()))?;
+            return Ok(Gated { raw, gate: Some(Gate { mean, scale, shift, slope, own_precision: None }) });
+        }
+        let Moments { count, mean, squares } = measure(raw.clone().without_autodiff());
+        let statistics = Statistics { count, mean: mean.clone(), variance: squares / count as f64 };
+        let spread = statistics.variance.clone() + self.epsilon;
+        pass.observations.push(Observation { norm: self.clone(), statistics });
+        let (scale, shift) = (self.weight.val() / spread.clone().sqrt(), self.bias.val());
+        Ok(Gated { raw, gate: Some(Gate { mean, scale, shift, slope, own_precision: Some(spread.recip()) }) })
     }
 
     /// One call of the norm, for a kernel that folds it into its weights. `moments` is asked only by the

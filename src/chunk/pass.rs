@@ -46,12 +46,14 @@ impl<'a> Pass<'a> {
         Self { goal, known, leaves: Vec::new(), observations: Vec::new() }
     }
 
-    /// Runs a function of a model in eval mode, where nothing stops it.
+    /// Runs a function of a model in eval mode, where no norm stops it.
+    pub(crate) fn try_eval<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> Result<T> {
+        completed(run(&mut Pass::new(Goal::Eval, &[])))
+    }
+
+    /// As [`try_eval`](Self::try_eval), for a function that reads no data.
     pub(crate) fn eval<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> T {
-        match run(&mut Pass::new(Goal::Eval, &[])) {
-            Ok(output) => output,
-            Err(_) => unreachable!("norms do not stop an eval pass"),
-        }
+        Self::try_eval(run).expect("only reading data can fail")
     }
 }
 

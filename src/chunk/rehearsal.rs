@@ -13,6 +13,9 @@ pub(crate) type PaperFlow = Result<Value, Value>;
 pub(crate) struct PaperPass {
     pub(crate) tape: Tape,
     pub(crate) strategy: Strategy,
+    pub(crate) objective: usize,
+    /// Whether this one pass is the whole step, so that norms take their own statistics.
+    is_whole: bool,
     stop_at: Option<usize>,
     calls: usize,
 }
@@ -22,6 +25,8 @@ impl PaperPass {
         Self {
             tape: Tape::new(ledger, plan.threads, with_gradients),
             strategy: plan.strategy,
+            objective: 0,
+            is_whole: false,
             stop_at: None,
             calls: 0,
         }
@@ -36,13 +41,17 @@ impl PaperPass {
     /// [`BatchNorm::forward`](super::BatchNorm::forward).
     pub(crate) fn batch_norm(&mut self, layer: &str, input: Value) -> PaperFlow {
         if !self.stops_here() {
-            let own_statistics = self.strategy == Strategy::Plain && self.tape.has_gradients();
-            return Ok(self.tape.batch_norm(layer, input, own_statistics));
+            return Ok(self.tape.batch_norm(layer, input, self.is_whole));
         }
         let (shape, copy) = (vec![2, input.width()], input.bytes());
         let moments =
             Op { shape, saves: copy, forward_scratch: copy, backward_scratch: 2 * copy, ..Op::default() };
         Err(self.tape.apply(layer, vec![input], moments))
+    }
+
+    /// [`BatchNorm::gate`](super::BatchNorm::gate).
+    pub(crate) fn gate(&mut self, layer: &str, raw: Value) -> PaperFlow {
+        if self.stops_here() { Err(self.tape.moments(layer, raw)) } else { Ok(self.tape.gate(layer, raw)) }
     }
 }
 
@@ -52,7 +61,9 @@ pub(crate) struct Counts {
     pub(crate) parameters: usize,
     /// In the layer that has most.
     pub(crate) largest_layer: usize,
-    pub(crate) norm_calls: usize,
+    pub(crate) objective: usize,
+    /// `None` for [`whole`](super::whole).
+    pub(crate) norm_calls: Option<usize>,
 }
 
 /// [`whole`](super::whole) or [`by_shares`](super::by_shares). Returns the summed gradients.
@@ -62,9 +73,11 @@ pub(crate) fn rehearse(
     counts: Counts,
     share: impl Fn(&mut PaperPass) -> PaperFlow,
 ) -> Block {
-    let calls = if plan.strategy == Strategy::Plain { 0 } else { counts.norm_calls };
+    let calls = counts.norm_calls.unwrap_or(0);
+    let (objective, is_whole) = (counts.objective, counts.norm_calls.is_none());
     let run = |stop_at, with_gradients| {
-        let mut pass = PaperPass { stop_at, ..PaperPass::new(ledger, plan, with_gradients) };
+        let mut pass =
+            PaperPass { stop_at, objective, is_whole, ..PaperPass::new(ledger, plan, with_gradients) };
         let (Ok(root) | Err(root)) = share(&mut pass);
         (pass.tape, root)
     };

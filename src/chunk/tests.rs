@@ -89,13 +89,13 @@ proptest! {
 
     #[test]
     fn shares_add_up_to_the_whole_batch(samples in 6..30usize, chunk in 1..32usize) {
-        let found = run(|toy| by_shares(toy, Split { samples, chunk }, NORM_CALLS, Toy::share));
+        let found = run(|toy| by_shares(toy, Split::by_samples(samples, chunk), NORM_CALLS, Toy::share));
         assert_same(found, run(|toy| whole(toy, |toy, pass| toy.share(0..samples, pass))));
     }
 
     #[test]
     fn a_loss_over_all_outputs_equals_the_whole_batch(samples in 6..30usize, chunk in 1..32usize) {
-        let found = run(|toy| by_outputs(toy, Split { samples, chunk }, NORM_CALLS, Toy::outputs, contrast));
+        let found = run(|toy| by_outputs(toy, Split::by_samples(samples, chunk), NORM_CALLS, Toy::outputs, contrast));
         assert_same(found, run(|toy| whole(toy, |toy, pass| Ok(contrast(toy.outputs(0..samples, pass)?)))));
     }
 }
@@ -115,7 +115,7 @@ fn running_statistics_follow_pytorch() {
     let share = |norm: &BatchNorm, rows, pass: &mut Pass| {
         Ok(norm.forward(input.clone().slice_dim(0, rows), pass)?.sum())
     };
-    by_shares(&norm, Split { samples: 3, chunk: 2 }, 1, share).unwrap().update_running_statistics();
+    by_shares(&norm, Split::by_samples(3, 2), 1, share).unwrap().update_running_statistics();
     // Mean 3 and unbiased variance 7, a tenth of the way from 0 and 1, once.
     let expected = [1.0f32, 2.0, 6.0].map(|value| (value - 0.3) / (1.6f32 + 1e-5).sqrt());
     assert_close(

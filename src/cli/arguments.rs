@@ -10,8 +10,8 @@ use crate::memory::plan::{MOST_SAMPLES, Strategy};
 use crate::models::Part;
 use crate::settings::{Choice, Settings};
 use crate::size::grouped;
-use crate::tasks::Subject;
 use crate::tasks::bench::WORKER_COMMAND;
+use crate::tasks::{Subject, infer};
 use crate::train::{RunConfig, presets};
 
 /// Train models that do not fit in memory: with the whole batch's answer, within a budget, and fast.
@@ -41,7 +41,7 @@ pub(super) enum Command {
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
     Init {
-        /// pointcloud or pointcloud-full
+        /// pointcloud, pointcloud-full, voxel, lidar or lidar-hd
         name: PathBuf,
         /// Replace a file of that name
         #[arg(long)]
@@ -69,8 +69,8 @@ pub(super) enum Command {
         /// Which strategies to run
         #[arg(long, value_delimiter = ',', default_value = "plain,chunked,fused", value_parser = choice::<Strategy>)]
         strategies: Vec<Strategy>,
-        /// Which chunks to try; none is larger than the batch
-        #[arg(long, value_delimiter = ',', default_value = "1,4,16,64", value_parser = count, allow_hyphen_values = true)]
+        /// Which chunks to try; none is larger than the batch [default: 1,4,16,64 and the planner's choice]
+        #[arg(long, value_delimiter = ',', value_parser = count, allow_hyphen_values = true)]
         chunks: Vec<usize>,
         /// Timed steps of each variant, after one to warm up; fewer once they pass 30 seconds
         #[arg(long, default_value = "5", value_parser = count, allow_hyphen_values = true)]
@@ -91,27 +91,47 @@ pub(super) enum Command {
     /// Run a model in eval mode on an array
     #[command(after_help = "Example: leanburn infer runs/pointcloud --input patches.npy --out codewords.npy")]
     Infer {
-        /// A run folder or a safetensors file
-        model: PathBuf,
+        #[command(flatten)]
+        model: ModelArguments,
         /// The samples
         #[arg(long, value_name = "X.npy")]
         input: PathBuf,
         /// Where to write the outputs
         #[arg(long, value_name = "Y.npy")]
         out: PathBuf,
-        /// encoder (the default) gives codewords, whole gives reconstructions
+        /// Of a ppf-foldnet, encoder (the default) gives codewords and whole gives reconstructions
         #[arg(long, value_parser = choice::<Part>)]
         part: Option<Part>,
-        /// The model's settings, for weights that leanburn did not write
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
+    },
+    /// Write a scan back with a class for every point, and all else as it is
+    #[command(
+        after_help = "Example: leanburn segment runs/lidar tile.laz --out classified.laz --png classified.png"
+    )]
+    Segment {
         #[command(flatten)]
-        overrides: Overrides,
+        model: ModelArguments,
+        /// A LAS, LAZ or PLY file
+        scan: PathBuf,
+        /// Where to write the copy: .las or .laz for either, .ply for a PLY
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Draw the classes from above
+        #[arg(long, value_name = "FILE.png")]
+        png: Option<PathBuf>,
+    },
+    /// Score a model: IoU by class on labelled tiles, else its loss in eval mode
+    #[command(after_help = "Example: leanburn evaluate runs/lidar --data tiles/test")]
+    Evaluate {
+        #[command(flatten)]
+        model: ModelArguments,
+        /// Files or folders
+        #[arg(long, value_name = "PATH", required = true, num_args = 1..)]
+        data: Vec<PathBuf>,
     },
     /// Write the point-pair features of a scan, as [patches, points, 4]
     #[command(after_help = "Example: leanburn patches room.ply --out patches.npy --count 2048")]
     Patches {
-        /// A PLY file, or a folder of them, which adds a first axis
+        /// A PLY, LAS or LAZ file, or a folder of them, which adds a first axis
         scan: PathBuf,
         /// Where to write the features
         #[arg(long, value_name = "X.npy")]
@@ -154,10 +174,28 @@ impl Overrides {
     }
 
     /// The defaults, beaten by `file`, beaten by these.
-    pub(super) fn over(&self, file: Option<&Path>) -> Result<RunConfig> {
+    pub(super) fn over(&self, file: Option<&Path>) -> Result<Settings> {
         let mut settings = file.map(presets::settings).transpose()?.unwrap_or_default();
         settings.overlay(self.read()?);
-        RunConfig::read(settings)
+        Ok(settings)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct ModelArguments {
+    /// A run folder or a safetensors file
+    model: PathBuf,
+    /// The model's settings, for weights that leanburn did not write
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl ModelArguments {
+    pub(super) fn read(&self) -> Result<RunConfig> {
+        let file = self.config.as_deref().map(presets::settings).transpose()?;
+        infer::model_config(&self.model, file, self.overrides.read()?)
     }
 }
 
@@ -171,7 +209,7 @@ pub(super) struct ConfigArguments {
 }
 
 impl ConfigArguments {
-    pub(super) fn read(&self) -> Result<RunConfig> {
+    pub(super) fn settings(&self) -> Result<Settings> {
         self.overrides.over(Some(&self.config))
     }
 }
@@ -190,8 +228,9 @@ pub(super) struct SubjectArguments {
 
 impl SubjectArguments {
     pub(super) fn read(self) -> Result<Subject> {
+        let read = if self.input.is_some() { RunConfig::read } else { RunConfig::read_for_data };
         Ok(Subject {
-            config: self.config.read()?,
+            config: read(self.config.settings()?)?,
             input: self.input.map(|shape| shape.0),
             inference: self.inference,
         })

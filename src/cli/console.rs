@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::size::Bytes;
-use crate::train::{StepRecord, Watcher};
+use crate::train::Watcher;
 
 /// Between progress lines without a terminal.
 const QUIET_PERIOD: Duration = Duration::from_secs(10);
@@ -65,15 +64,16 @@ impl Log for Logger {
 /// A bar on a terminal, and occasional plain lines elsewhere.
 #[derive(Default)]
 pub(super) struct Progress {
-    steps: usize,
-    seconds: f64,
+    count: usize,
+    noun: &'static str,
+    start: Option<Instant>,
     last_line: Option<Instant>,
 }
 
 impl Watcher for Progress {
-    fn start(&mut self, steps: usize) {
-        self.steps = steps;
-        let new = ProgressBar::new(steps as u64);
+    fn start(&mut self, count: usize, noun: &'static str) {
+        *self = Self { count, noun, start: Some(Instant::now()), last_line: None };
+        let new = ProgressBar::new(count as u64);
         if std::io::stderr().is_terminal() && !new.is_hidden() {
             let style = ProgressStyle::with_template("{spinner} {wide_bar} {pos}/{len} {msg}");
             new.set_style(style.expect("a valid template"));
@@ -82,20 +82,17 @@ impl Watcher for Progress {
         }
     }
 
-    fn step(&mut self, record: &StepRecord) {
-        self.seconds += record.seconds;
-        let pace = self.seconds / record.step as f64;
-        let left = HumanDuration(Duration::from_secs_f64(pace * (self.steps - record.step) as f64));
-        let memory = record.rss_bytes.map_or(String::new(), |rss| format!("{}, ", Bytes(rss)));
-        let speed = record.samples as f64 / record.seconds;
-        let status = format!("loss {:.4}, {speed:.0} samples/s, {memory}{left:#} left", record.loss);
+    fn advance(&mut self, done: usize, status: &str) {
+        let pace = self.start.map_or(0.0, |start| start.elapsed().as_secs_f64()) / done as f64;
+        let left = HumanDuration(Duration::from_secs_f64(pace * (self.count - done) as f64));
+        let status = format!("{status}{}{left:#} left", if status.is_empty() { "" } else { ", " });
         if let Some(bar) = &*bar() {
-            bar.set_position(record.step as u64);
+            bar.set_position(done as u64);
             return bar.set_message(status);
         }
-        if record.step == self.steps || self.last_line.is_none_or(|last| last.elapsed() >= QUIET_PERIOD) {
+        if done == self.count || self.last_line.is_none_or(|last| last.elapsed() >= QUIET_PERIOD) {
             self.last_line = Some(Instant::now());
-            say(&format!("step {}/{}: {status}", record.step, self.steps));
+            say(&format!("{} {done}/{}: {status}", self.noun, self.count));
         }
     }
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod array_arguments;
 mod console;
+mod scores;
 mod text;
 
 use std::ffi::OsString;
@@ -17,8 +18,8 @@ use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
-use crate::tasks::{bench, infer, init, patches, summary};
-use crate::train::{self, Destination, presets};
+use crate::tasks::{bench, evaluate, infer, init, patches, segment, summary};
+use crate::train::{self, Destination, RunConfig};
 
 /// Runs `leanburn` with these arguments, the program's name first.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -78,7 +79,7 @@ fn execute(command: Command) -> Result<Reply> {
     match command {
         Command::Train { config, overwrite } => {
             let name = config.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            let config = config.read()?;
+            let config = RunConfig::read_for_data(config.settings()?)?;
             let destination = match config.train.out.clone() {
                 Some(path) => Destination::Named { path, overwrite },
                 None => Destination::NextFree { name },
@@ -104,15 +105,24 @@ fn execute(command: Command) -> Result<Reply> {
         Command::BenchWorker { subject, runs, result } => {
             Reply::new(bench::work(&subject.read()?, runs, &result)?, |_| String::new())
         }
-        Command::Infer { model, input, out, part, config, overrides } => {
-            let file = config.as_deref().map(presets::settings).transpose()?;
-            let config = infer::model_config(&model, file, overrides.read()?)?;
-            Reply::new(infer::infer(&config, part, &input, &out)?, text::array)
+        Command::Infer { model, input, out, part } => {
+            Reply::new(infer::infer(&model.read()?, part, &input, &out)?, text::array)
         }
+        Command::Segment { model, scan, out, png } => {
+            let progress = &mut console::Progress::default();
+            Reply::new(
+                segment::segment(&model.read()?, &scan, &out, png.as_deref(), progress)?,
+                scores::segmented,
+            )
+        }
+        Command::Evaluate { model, data } => Reply::new(
+            evaluate::evaluate(model.read()?, data, &mut console::Progress::default())?,
+            scores::evaluation,
+        ),
         Command::Max(arguments) => Reply::new(arguments.run()?, text::array),
         Command::WindowCount(arguments) => Reply::new(arguments.run()?, text::array),
         Command::Patches { scan, out, count, config, overrides } => {
-            let config = overrides.over(config.as_deref())?;
+            let config = RunConfig::read(overrides.over(config.as_deref())?)?;
             Reply::new(
                 patches::patches(&config, &scan, count.unwrap_or(config.train.batch), &out)?,
                 text::array,

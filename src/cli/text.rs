@@ -10,7 +10,7 @@ use crate::tasks::bench::{Bench, Row};
 use crate::tasks::summary::{Layer, Summary, Variant};
 use crate::train::Report;
 
-fn peak(bytes: Option<usize>) -> String {
+pub(super) fn peak(bytes: Option<usize>) -> String {
     bytes.map_or("unknown".into(), |bytes| Bytes(bytes).to_string())
 }
 

@@ -3,18 +3,22 @@
 //! Geometry stays in f64 until a feature is written, and no result depends on how rounding breaks a
 //! tie, so a scan gives the same patches wherever on Earth it lies.
 
+mod ground;
 mod normals;
 mod patch;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod thin;
+mod tile;
 mod tree;
 
+pub(crate) use ground::{GROUNDS, RASTER_BYTES, ground_bytes, grounds};
 use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;
 pub(crate) use survey::Survey;
+pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TileSurvey};
 use tree::{Node, Tree};
 
 use crate::error::{Error, Result};

@@ -104,22 +104,22 @@ impl EvenSample {
 }
 
 /// HyperLogLog (Flajolet et al. 2007), with a standard error of 0.8%.
-struct DistinctCount(Vec<u8>);
+pub(super) struct DistinctCount(Vec<u8>);
 
 impl DistinctCount {
     const BITS: u32 = 14;
 
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self(vec![0; 1 << Self::BITS])
     }
 
-    fn add(&mut self, hash: u64) {
+    pub(super) fn add(&mut self, hash: u64) {
         let register = &mut self.0[(hash >> (64 - Self::BITS)) as usize];
         *register = (*register).max((hash << Self::BITS).leading_zeros() as u8 + 1);
     }
 
     /// Five standard errors above the estimate.
-    fn upper_bound(&self) -> usize {
+    pub(super) fn upper_bound(&self) -> usize {
         let registers = self.0.len() as f64;
         let raw =
             0.7213 * registers.powi(2) / self.0.iter().map(|&rank| (-f64::from(rank)).exp2()).sum::<f64>();

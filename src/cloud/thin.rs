@@ -9,7 +9,7 @@ use crate::formats::scan::ScanFile;
 use crate::random::mix;
 
 /// Where in its voxel the first point lies: no simple fraction, so that no lattice falls on the walls.
-const ANCHOR_OFFSET: f64 = 0.381_966_011_250_105;
+pub(super) const ANCHOR_OFFSET: f64 = 0.381_966_011_250_105;
 
 /// Voxels anchored at the scan's first point, so that they move with the scan.
 pub(super) struct Grid {

@@ -1,23 +1,26 @@
-//! Samples read from `.npy` files as they are needed.
+//! Samples read from `.npy` and `.npz` files as they are needed.
 
-use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::{Footprint, PREVIEW_STEP, SampleCheck, Source, listing_bytes};
+use super::transpose::{Slab, reading_bytes};
+use super::{Footprint, Layout, PREVIEW_STEP, Piece, Schema, Source, Values, listing_bytes};
 use crate::error::{Error, Result};
-use crate::formats::BUFFER_BYTES;
 use crate::formats::npy::{NpyFile, NpyReader};
+use crate::formats::npz::{NpzFile, UNPACKING_BYTES};
+use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::memory::plan::Plan;
 use crate::random::{Key, Purpose};
 use crate::size::{FLOAT, counted};
 
-/// A header's list of axes, and the holes that parsing it leaves.
-const SHAPE_BYTES: usize = 128;
+/// A header's list of axes, the holes that parsing it leaves, and an archive's path.
+const SHAPE_BYTES: usize = 256;
 
 pub(crate) struct Arrays {
-    /// Each with the index of its first sample among all files' samples.
-    files: Vec<(usize, NpyFile)>,
-    sample_shape: Vec<usize>,
+    /// Each file's arrays, with the index of its first sample among all files' samples.
+    files: Vec<(usize, Vec<NpyFile>)>,
+    schema: Schema,
+    layout: Layout,
+    shapes: Vec<Vec<usize>>,
     samples: usize,
     batch: usize,
     /// `None` serves the samples in the files' order.
@@ -27,75 +30,111 @@ pub(crate) struct Arrays {
     first: usize,
 }
 
-impl Arrays {
-    /// All samples as one batch, in order. A file has one or two axes before a sample's own.
-    pub(crate) fn in_order(paths: &[PathBuf], sample_axes: usize, check: SampleCheck) -> Result<Self> {
-        let (mut files, mut samples, mut sample_shape) =
-            (Vec::<(usize, NpyFile)>::with_capacity(paths.len()), 0, Vec::new());
-        for path in paths {
-            let file = NpyFile::open(path)?;
-            let refuse = |expected| {
-                Error::file(path, format_args!("its shape is {:?}; expected {expected}", file.shape))
+/// The schema's arrays in one file.
+fn open_arrays(path: &Path, schema: &Schema) -> Result<Vec<NpyFile>> {
+    let names: Vec<_> = schema.arrays.iter().map(|array| array.name).collect();
+    let lacking = |found: String| {
+        Error::file(
+            path,
+            format_args!("{found}; expected an .npz with the arrays {names:?}, as numpy.savez writes it"),
+        )
+    };
+    if !has_extension(path, "npz") {
+        return if names.len() == 1 {
+            Ok(vec![NpyFile::open(path)?])
+        } else {
+            Err(lacking("it holds one array".into()))
+        };
+    }
+    let mut archive = NpzFile::open(path)?;
+    let found = archive.names();
+    // One array where one is wanted needs no particular name.
+    let chosen =
+        |name: &'static str| if (names.len(), found.len()) == (1, 1) { found[0].as_str() } else { name };
+    names
+        .iter()
+        .map(|name| archive.array(chosen(name))?.ok_or_else(|| lacking(format!("it holds {found:?}"))))
+        .collect()
+}
+
+fn check_values(file: &NpyFile, expected: Values) -> Result<()> {
+    let (mut reader, mut buffer) = (file.reader()?, vec![0.0f32; BUFFER_BYTES / FLOAT]);
+    for start in (0..file.len()).step_by(buffer.len()) {
+        let count = buffer.len().min(file.len() - start);
+        reader.read_as(start, &mut buffer[..count])?;
+        for (place, &value) in (start..).zip(&buffer[..count]) {
+            let refuse = |rule| {
+                Error::file(
+                    &file.path,
+                    format_args!("it holds {value} at {:?}; {rule}", file.index_of(place)),
+                )
             };
-            let leading = file.shape.len().saturating_sub(sample_axes).clamp(1, 2).min(file.shape.len());
-            let (counts, shape) = file.shape.split_at(leading);
-            check(shape).map_err(refuse)?;
-            if file.len() == 0 {
-                return Err(refuse("at least one sample".into()));
+            expected.check(value).map_err(refuse)?;
+        }
+    }
+    Ok(())
+}
+
+impl Arrays {
+    /// All samples as one batch, in order. A file has one or two axes before a sample's own; a lone grid or
+    /// image needs none.
+    pub(crate) fn in_order(paths: &[PathBuf], schema: Schema, layout: Layout) -> Result<Self> {
+        let mut files = Vec::<(usize, Vec<NpyFile>)>::with_capacity(paths.len());
+        let (mut samples, mut shapes, axes) = (0, Vec::<Vec<usize>>::new(), schema.arrays[0].axes.len());
+        let refuse = |file: &NpyFile, expected: String| {
+            Error::file(&file.path, format_args!("its shape is {:?}; expected {expected}", file.shape))
+        };
+        for path in paths {
+            let arrays = open_arrays(path, &schema)?;
+            let input = &arrays[0];
+            let leading =
+                input.shape.len().saturating_sub(axes).clamp(usize::from(axes < 3), 2).min(input.shape.len());
+            let (counts, shape) = input.shape.split_at(leading);
+            let found = schema.shapes(shape, layout).map_err(|expected| refuse(input, expected))?;
+            if input.len() == 0 {
+                return Err(refuse(input, "at least one sample".into()));
             }
-            if let Some((_, first)) = files.first().filter(|_| shape != sample_shape) {
-                return Err(refuse(format!("samples of {sample_shape:?}, as in {}", first.path.display())));
+            if let Some((_, first)) = files.first().filter(|_| found != shapes) {
+                let expected =
+                    format!("samples of {:?}, as in {}", layout.outer(&shapes[0]), first[0].path.display());
+                return Err(refuse(input, expected));
+            }
+            for (index, (array, shape)) in arrays.iter().zip(&found).enumerate() {
+                let expected = [counts, &layout.outer(shape)].concat();
+                if array.shape != expected {
+                    return Err(refuse(
+                        array,
+                        format!("{expected:?}, which is {}", schema.describe(index, layout)),
+                    ));
+                }
             }
             let count: usize = counts.iter().product();
-            sample_shape = shape.to_vec();
-            files.push((samples, file));
+            shapes = found;
+            files.push((samples, arrays));
             samples += count;
         }
-        Ok(Self { files, sample_shape, samples, batch: samples, shuffle: None, epoch: 0, first: 0 })
+        Ok(Self { files, schema, layout, shapes, samples, batch: samples, shuffle: None, epoch: 0, first: 0 })
     }
 
-    /// Every epoch in a new order.
-    pub(super) fn shuffled(
-        paths: &[PathBuf],
-        sample_axes: usize,
-        check: SampleCheck,
-        seed: u64,
-        batch: usize,
-    ) -> Result<Self> {
-        let arrays = Self::in_order(paths, sample_axes, check)?;
-        Ok(Self {
-            batch: batch.min(arrays.samples),
-            shuffle: Some(Key::new(seed, Purpose::EpochOrder)),
-            ..arrays
-        })
+    /// In batches, and every epoch in a new order.
+    pub(super) fn shuffled(self, seed: u64, batch: usize) -> Self {
+        Self { batch: batch.min(self.samples), shuffle: Some(Key::new(seed, Purpose::EpochOrder)), ..self }
     }
 
     /// The first file's axes before a sample's own.
     pub(crate) fn leading_shape(&self) -> &[usize] {
-        let shape = &self.files[0].1.shape;
-        &shape[..shape.len() - self.sample_shape.len()]
-    }
-
-    /// Sample `index` of `file`, in row-major order.
-    fn read(&self, file: &NpyFile, reader: &mut NpyReader, index: usize, sample: &mut [f32]) -> Result<()> {
-        if !file.fortran_order {
-            return reader.read_as(index * sample.len(), sample);
-        }
-        let strides = file.strides();
-        for (element, value) in (index * sample.len()..).zip(sample) {
-            let step = |(rest, position): (usize, usize), (axis, stride): (&usize, &usize)| {
-                (rest / axis, position + rest % axis * stride)
-            };
-            let (_, position) = file.shape.iter().zip(&strides).rev().fold((element, 0), step);
-            reader.read_as(position, std::slice::from_mut(value))?;
-        }
-        Ok(())
+        let shape = &self.files[0].1[0].shape;
+        &shape[..shape.len() - self.shapes[0].len()]
     }
 }
 
 impl Source for Arrays {
-    fn sample_shape(&self) -> &[usize] {
-        &self.sample_shape
+    fn shapes(&self) -> &[Vec<usize>] {
+        &self.shapes
+    }
+
+    fn smallest_batch(&self) -> usize {
+        (self.samples - 1) % self.batch + 1
     }
 
     fn batch(&self) -> usize {
@@ -106,34 +145,22 @@ impl Source for Arrays {
         self.samples.div_ceil(self.batch)
     }
 
-    fn footprint(&self, _: &Plan) -> Footprint {
-        let resident = self
-            .files
-            .iter()
-            .map(|(_, file)| listing_bytes::<(usize, NpyFile)>(&file.path) + SHAPE_BYTES)
-            .sum();
+    fn footprint(&self, plan: &Plan) -> Footprint {
+        let arrays = self.files.iter().flat_map(|(_, arrays)| arrays);
+        let resident = arrays.map(|array| listing_bytes::<(usize, NpyFile)>(&array.path) + SHAPE_BYTES).sum();
+        let filling = self.shapes.iter().map(|shape| reading_bytes(shape, self.layout, plan.threads)).max();
         Footprint {
-            opening: resident + 2 * BUFFER_BYTES,
+            opening: resident + UNPACKING_BYTES,
             resident,
             beginning: resident,
-            filling: BUFFER_BYTES,
+            filling: filling.unwrap_or(0),
         }
     }
 
     fn open(&mut self, _: &Plan) -> Result<()> {
-        let mut buffer = vec![0.0f32; BUFFER_BYTES / FLOAT];
-        for (_, file) in &self.files {
-            let mut reader = file.reader()?;
-            for start in (0..file.len()).step_by(buffer.len()) {
-                let count = buffer.len().min(file.len() - start);
-                reader.read_as(start, &mut buffer[..count])?;
-                if let Some(bad) = buffer[..count].iter().position(|value| !value.is_finite()) {
-                    let found = format!("it holds {} at {:?}", buffer[bad], file.index_of(start + bad));
-                    return Err(Error::file(
-                        &file.path,
-                        format_args!("{found}; every value must be finite as a float32"),
-                    ));
-                }
+        for (_, arrays) in &mut self.files {
+            for (array, spec) in arrays.iter_mut().zip(&self.schema.arrays) {
+                array.unpack().and_then(|()| check_values(array, spec.values))?;
             }
         }
         if self.shuffle.is_some() {
@@ -144,7 +171,7 @@ impl Source for Arrays {
             let (samples, files) = (counted(self.samples, "sample"), counted(self.files.len(), "file"));
             log::info!(
                 "data: {samples} of {:?} in {files}, in batches of {}{rest}",
-                self.sample_shape,
+                self.layout.outer(&self.shapes[0]),
                 self.batch
             );
         }
@@ -161,17 +188,21 @@ impl Source for Arrays {
         Ok(self.batch.min(self.samples - self.first))
     }
 
-    fn fill(&self, samples: Range<usize>, values: &mut [f32]) -> Result<()> {
-        let mut open: Option<(usize, NpyReader)> = None;
-        for (place, sample) in samples.zip(values.chunks_exact_mut(self.sample_shape.iter().product())) {
+    fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
+        let (shape, mut open) = (&self.shapes[piece.array], None::<(usize, NpyReader)>);
+        for (place, sample) in
+            piece.samples.clone().zip(values.chunks_exact_mut(values.len() / piece.samples.len()))
+        {
             let place = self.first + place;
             let index = self.shuffle.map_or(place, |key| key.with(self.epoch).shuffled(place, self.samples));
-            let (first, file) = &self.files[self.files.partition_point(|(first, _)| *first <= index) - 1];
+            let (first, arrays) = &self.files[self.files.partition_point(|(first, _)| *first <= index) - 1];
             let (_, reader) = match &mut open {
                 Some(current) if current.0 == *first => current,
-                other => other.insert((*first, file.reader()?)),
+                other => other.insert((*first, arrays[piece.array].reader()?)),
             };
-            self.read(file, reader, index - first, sample)?;
+            let slab =
+                Slab { shape, layout: self.layout, sample: index - first, slices: piece.slices.clone() };
+            slab.read(&arrays[piece.array], reader, sample)?;
         }
         Ok(())
     }
@@ -180,6 +211,7 @@ impl Source for Arrays {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::{ArraySpec, Axis};
     use crate::formats::element::Element;
     use crate::formats::npy;
 
@@ -197,9 +229,16 @@ mod tests {
 
     fn batch(arrays: &mut Arrays, step: usize) -> Vec<f32> {
         let samples = arrays.begin(step).unwrap();
-        let mut values = vec![0.0; samples * arrays.sample_shape.iter().product::<usize>()];
-        arrays.fill(0..samples, &mut values).unwrap();
+        let len = arrays.sample_shape()[0];
+        let mut values = vec![0.0; samples * len];
+        arrays.fill(&Piece { array: 0, samples: 0..samples, slices: 0..len }, &mut values).unwrap();
         values
+    }
+
+    fn rows(files: &[PathBuf]) -> Arrays {
+        let array =
+            ArraySpec { name: "rows", axes: vec![Axis::Free("values", 1..=9)], values: Values::Finite };
+        Arrays::in_order(files, Schema { samples: "rows", arrays: vec![array] }, Layout::default()).unwrap()
     }
 
     #[test]
@@ -209,7 +248,7 @@ mod tests {
             write(&folder, "a", &[3, 1], false, &[0, 1, 2]),
             write(&folder, "b", &[2, 2, 1], false, &[3, 4, 5, 6]),
         ];
-        let mut arrays = Arrays::shuffled(&files, 1, &|_| Ok(()), 0, 3).unwrap();
+        let mut arrays = rows(&files).shuffled(0, 3);
         let [first, second] = [[1, 2, 3], [4, 5, 6]].map(|steps| steps.map(|step| batch(&mut arrays, step)));
         assert_ne!(first, second);
         for epoch in [first, second] {
@@ -224,7 +263,7 @@ mod tests {
     fn fortran_order_gives_the_same_samples() {
         let folder = tempfile::tempdir().unwrap();
         let file = write(&folder, "a", &[2, 2, 3], true, &[0, 6, 3, 9, 1, 7, 4, 10, 2, 8, 5, 11]);
-        let mut arrays = Arrays::in_order(&[file], 1, &|_| Ok(())).unwrap();
+        let mut arrays = rows(&[file]);
         assert_eq!(batch(&mut arrays, 1), (0..12u8).map(f32::from).collect::<Vec<_>>());
     }
 }

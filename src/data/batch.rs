@@ -1,31 +1,49 @@
-//! One step's batch as tensors, with the first chunks kept between passes.
+//! One step's batch as tensors, with the first chunks' inputs kept between passes.
 
 use std::ops::Range;
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use super::Source;
+use super::{Piece, Source};
 use crate::chunk::Split;
 use crate::error::Result;
+use crate::memory::ledger::{Block, Kind, Ledger};
 use crate::memory::plan::Plan;
+use crate::memory::tape::Value;
+use crate::size::FLOAT;
 
 pub(crate) struct Batch<'a> {
     source: &'a dyn Source,
     device: Device,
     pub(crate) split: Split,
-    /// Each `[samples, values of a sample]`.
-    kept: Vec<Option<Tensor<2>>>,
+    /// Of the first array, flat.
+    kept: Vec<Option<Tensor<1>>>,
 }
 
 impl<'a> Batch<'a> {
+    /// `slices` is what a chunk counts in one sample.
     pub(crate) fn begin(
         source: &'a mut dyn Source,
         step: usize,
+        slices: usize,
         plan: &Plan,
         device: &Device,
     ) -> Result<Self> {
-        let split = Split { samples: source.begin(step)?, chunk: plan.chunk };
-        Ok(Self { source, device: device.clone(), split, kept: vec![None; plan.kept_chunks] })
+        let samples = source.begin(step)?;
+        Ok(Self::begun(source, samples, slices, plan, device))
+    }
+
+    /// Of a source that is already at a batch of so many `samples`.
+    pub(crate) fn begun(
+        source: &'a dyn Source,
+        samples: usize,
+        slices: usize,
+        plan: &Plan,
+        device: &Device,
+    ) -> Self {
+        let split =
+            Split { samples, slices, chunk: plan.chunk, is_whole: plan.chunk >= source.batch() * slices };
+        Self { source, device: device.clone(), split, kept: vec![None; plan.kept_chunks] }
     }
 
     /// Only the first `samples`.
@@ -37,23 +55,65 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// One of the split's chunks, as `[samples, ..sample shape]`.
+    /// Of one sample of each array.
+    pub(crate) fn shapes(&self) -> &[Vec<usize>] {
+        self.source.shapes()
+    }
+
+    pub(crate) fn is_of_scans(&self) -> bool {
+        self.source.tile_facts().is_some()
+    }
+
+    pub(crate) fn has_las_classes(&self) -> bool {
+        self.source.tile_facts().is_some_and(|facts| facts.is_las)
+    }
+
+    /// The first array of one of the split's chunks, as `[samples, ..sample shape]`.
     pub(crate) fn load<const D: usize>(&mut self, samples: Range<usize>) -> Result<Tensor<D>> {
+        let shape = [&[samples.len()], self.source.sample_shape()].concat();
+        let shape: [usize; D] = shape.try_into().expect("the model has checked the shape");
+        Ok(self.flat(Piece { array: 0, samples, slices: 0..shape[1] })?.reshape(shape))
+    }
+
+    /// Only a plan for whole samples keeps any.
+    pub(crate) fn flat(&mut self, piece: Piece) -> Result<Tensor<1>> {
         crate::interrupt::check()?;
-        let sample_shape = self.source.sample_shape();
-        let shape: [usize; D] =
-            [&[samples.len()], sample_shape].concat().try_into().expect("the model has checked the shape");
-        let slot = self.kept.get_mut(samples.start / self.split.chunk);
+        let slot = self.kept.get_mut(piece.samples.start / self.split.chunk).filter(|_| piece.array == 0);
         if let Some(Some(kept)) = slot {
-            return Ok(kept.clone().reshape(shape));
+            return Ok(kept.clone());
         }
-        let flat = [samples.len(), sample_shape.iter().product()];
-        let mut values = vec![0.0; flat[0] * flat[1]];
-        self.source.fill(samples, &mut values)?;
-        let chunk = Tensor::<2>::from_data(TensorData::new(values, flat), &self.device);
+        let slice: usize = self.source.shapes()[piece.array][1..].iter().product();
+        let len = piece.samples.len() * piece.slices.len() * slice;
+        let mut values = vec![0.0; len];
+        self.source.fill(&piece, &mut values)?;
+        let chunk = Tensor::from_data(TensorData::new(values, [len]), &self.device);
         if let Some(slot) = slot {
             *slot = Some(chunk.clone());
         }
-        Ok(chunk.reshape(shape))
+        Ok(chunk)
+    }
+}
+
+/// The paper twin of a [`Batch`] at its largest chunk.
+pub(crate) struct PaperBatch<'a> {
+    pub(crate) ledger: &'a Ledger,
+    pub(crate) shapes: &'a [Vec<usize>],
+    pub(crate) split: Split,
+    /// See [`Footprint::filling`](super::Footprint::filling).
+    pub(crate) filling: usize,
+    /// What holds the first array, if all of it is kept.
+    pub(crate) kept: Option<Block>,
+}
+
+impl PaperBatch<'_> {
+    /// The chunk's samples of an array: these slices of them, or all.
+    pub(crate) fn load(&self, array: usize, slices: Option<usize>) -> Value {
+        let shape = &self.shapes[array];
+        let samples = self.split.locate(self.split.largest_chunk()).0.len();
+        let shape = [&[samples, slices.unwrap_or(shape[0])], &shape[1..]].concat();
+        let fresh = || self.ledger.hold(Kind::Data, shape.iter().product::<usize>() * FLOAT);
+        let block = self.kept.clone().filter(|_| array == 0).unwrap_or_else(fresh);
+        self.ledger.touch(Kind::Data, self.filling);
+        Value::constant(block, shape)
     }
 }

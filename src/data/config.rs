@@ -1,71 +1,124 @@
 //! `[data]`, and the source that it describes.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{Arrays, SampleCheck, Scans, Source};
-use crate::cloud::{FEATURES, Geometry};
+use super::listing::{ARRAYS, is_one_of, list_files};
+use super::tiles::Tiles;
+use super::{Arrays, Blocks, Layout, Occupancy, Scans, Schema, Source, Vocabulary, check_labelled};
+use crate::cloud::{Geometry, TileSurvey};
 use crate::error::{Error, Result};
-use crate::formats::has_extension;
 use crate::formats::scan::{ScanFile, is_coordinate};
 use crate::settings::Settings;
 
-/// In a patch.
+/// In a patch or a block.
 pub(crate) const MOST_POINTS: usize = 1 << 20;
-const MOST_FILES: usize = 1_000_000;
-static SAMPLE: &[u8] = include_bytes!("../../data/lidar-source.ply");
+const LENGTH: &str = "a length above 0";
+static SWEEP: &[u8] = include_bytes!("../../data/lidar-source.ply");
+static AERIAL: &[u8] = include_bytes!("../../data/aerial.ply");
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct DataConfig {
     /// Files and folders; `None` is the built-in sample.
     pub(crate) path: Option<Vec<PathBuf>>,
     #[serde(flatten)]
-    pub(crate) geometry: Geometry,
+    pub(crate) preparation: Preparation,
+}
+
+/// How a model's samples are made of the user's files. Each kind has keys of its own.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub(crate) enum Preparation {
+    Patches(Geometry),
+    Grids {
+        layout: Layout,
+        #[serde(flatten)]
+        occupancy: Occupancy,
+    },
+    Blocks(Blocks),
+}
+
+fn is_length(length: f64) -> bool {
+    (1e-12..=1e12).contains(&length)
+}
+
+impl Preparation {
+    pub(crate) fn patches(settings: &mut Settings) -> Result<Self> {
+        let is_voxel = |length: f64| length == 0.0 || is_length(length);
+        Ok(Self::Patches(Geometry {
+            points: settings.count("data.points", 2..=MOST_POINTS)?.unwrap_or(1024),
+            radius: settings.number("data.radius", LENGTH, is_length)?.unwrap_or(0.30),
+            voxel: settings.number("data.voxel", "a length, or 0 for no thinning", is_voxel)?.unwrap_or(0.03),
+            sensor: settings.numbers("data.sensor", "a position, as in [0, 0, 1.5]", is_coordinate)?,
+        }))
+    }
+
+    /// `channels` are the input's and the target's.
+    pub(crate) fn grids(settings: &mut Settings, channels: [usize; 2]) -> Result<Self> {
+        let occupancy = Occupancy {
+            grid: settings.count("data.grid", 2..=1024)?.unwrap_or(16),
+            voxel: settings.number("data.voxel", LENGTH, is_length)?.unwrap_or(0.3),
+            keep: settings
+                .number("data.keep", "a share above 0, up to 1", |keep| keep > 0.0 && keep <= 1.0)?
+                .unwrap_or(0.3),
+            channels,
+        };
+        Ok(Self::Grids { layout: settings.choice("data.layout")?.unwrap_or_default(), occupancy })
+    }
+
+    pub(crate) fn blocks(settings: &mut Settings, vocabulary: Vocabulary) -> Result<Self> {
+        Ok(Self::Blocks(Blocks {
+            points: settings.count("data.points", 2..=MOST_POINTS)?.unwrap_or(4096),
+            block: settings.number("data.block", LENGTH, is_length)?.unwrap_or(16.0),
+            vocabulary,
+        }))
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        match self {
+            Self::Grids { layout, .. } => *layout,
+            _ => Layout::default(),
+        }
+    }
 }
 
 impl DataConfig {
-    pub(crate) fn read(settings: &mut Settings) -> Result<Self> {
-        let is_length = |length: f64| (1e-12..=1e12).contains(&length);
-        let is_voxel = |length: f64| length == 0.0 || (1e-12..=1e12).contains(&length);
-        Ok(Self {
-            path: settings.paths("data.path")?,
-            geometry: Geometry {
-                points: settings.count("data.points", 2..=MOST_POINTS)?.unwrap_or(1024),
-                radius: settings.number("data.radius", "a length above 0", is_length)?.unwrap_or(0.30),
-                voxel: settings
-                    .number("data.voxel", "a length, or 0 for no thinning", is_voxel)?
-                    .unwrap_or(0.03),
-                sensor: settings.numbers("data.sensor", "a position, as in [0, 0, 1.5]", is_coordinate)?,
-            },
+    pub(crate) fn source(&self, schema: Schema, seed: u64, batch: usize) -> Result<Box<dyn Source>> {
+        let files = self.files()?;
+        if holds_arrays(&files)? {
+            return Ok(Box::new(
+                Arrays::in_order(&files, schema, self.preparation.layout())?.shuffled(seed, batch),
+            ));
+        }
+        Ok(match &self.preparation {
+            Preparation::Patches(geometry) => {
+                Box::new(Scans::survey(self.scans(files), *geometry, seed, batch)?)
+            }
+            Preparation::Grids { occupancy, .. } => {
+                occupancy.check_channels()?;
+                let surveys = self.scans(files).map(|file| TileSurvey::of(file, occupancy.voxel));
+                Box::new(Tiles::new(surveys.collect::<Result<_>>()?, occupancy.clone(), seed, batch))
+            }
+            Preparation::Blocks(blocks) => {
+                let surveys = self.scans(files).map(|file| blocks.survey(file));
+                Box::new(Tiles::new(surveys.collect::<Result<_>>()?, blocks.clone(), seed, batch))
+            }
         })
     }
 
-    /// `sample_axes` is how many trailing axes of an array make one sample.
-    pub(crate) fn source(
-        &self,
-        seed: u64,
-        batch: usize,
-        sample_axes: usize,
-        check: SampleCheck,
-    ) -> Result<Box<dyn Source>> {
+    /// `None` if the data is arrays.
+    pub(crate) fn scan_files(&self) -> Result<Option<impl ExactSizeIterator<Item = ScanFile> + use<>>> {
         let files = self.files()?;
-        if files.iter().any(|file| has_extension(file, "npy")) {
-            if let Some(other) = files.iter().find(|file| !has_extension(file, "npy")) {
-                return Err(Error::file(
-                    other,
-                    "data.path holds both scans and .npy arrays; name only one kind",
-                ));
-            }
-            return Ok(Box::new(Arrays::shuffled(&files, sample_axes, check, seed, batch)?));
-        }
-        check(&[self.geometry.points, FEATURES])
-            .map_err(|expected| Error::Usage(format!("data.points: expected {expected}")))?;
-        Ok(Box::new(self.survey(files, seed, batch)?))
+        Ok((!holds_arrays(&files)?).then(|| self.scans(files)))
     }
 
-    pub(crate) fn scans(&self, seed: u64, batch: usize) -> Result<Scans> {
-        self.survey(self.files()?, seed, batch)
+    /// The classes and features of the data, if it is tiles for a model that has those.
+    pub(crate) fn vocabulary(&self) -> Result<Option<Vocabulary>> {
+        let Preparation::Blocks(blocks) = &self.preparation else { return Ok(None) };
+        let Some(files) = self.scan_files()? else { return Ok(None) };
+        let surveys = files.map(|file| blocks.survey(file)).collect::<Result<Vec<_>>>()?;
+        surveys.iter().try_for_each(check_labelled).map(|()| Some(Vocabulary::of(&surveys)))
     }
 
     /// None for the built-in sample.
@@ -73,51 +126,22 @@ impl DataConfig {
         self.path.as_deref().map_or(Ok(Vec::new()), list_files)
     }
 
-    fn survey(&self, files: Vec<PathBuf>, seed: u64, batch: usize) -> Result<Scans> {
-        if files.is_empty() {
-            let sample = ScanFile::built_in("the built-in lidar scan", SAMPLE);
-            return Scans::survey([sample].into_iter(), self.geometry, seed, batch);
-        }
-        Scans::survey(files.iter().map(|path| ScanFile::at(path)), self.geometry, seed, batch)
+    fn scans(&self, files: Vec<PathBuf>) -> impl ExactSizeIterator<Item = ScanFile> + use<> {
+        let sample = match self.preparation {
+            Preparation::Blocks(_) => ScanFile::built_in("the built-in aerial tile", AERIAL),
+            _ => ScanFile::built_in("the built-in lidar scan", SWEEP),
+        };
+        (0..files.len().max(1))
+            .map(move |index| files.get(index).map_or(sample.clone(), |path| ScanFile::at(path)))
     }
 }
 
-/// Files as given. Folders as the scans and arrays directly in them, by name, hidden ones aside.
-fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for path in paths {
-        if path.is_dir() { files.extend(list_folder(path)?) } else { files.push(path.clone()) }
-    }
-    Ok(files)
-}
-
-fn list_folder(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::<PathBuf>::new();
-    for entry in folder.read_dir().map_err(Error::reading(folder))? {
-        let entry = entry.map_err(Error::reading(folder))?;
-        let (path, is_hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-        if is_hidden || path.is_dir() {
-            continue;
+fn holds_arrays(files: &[PathBuf]) -> Result<bool> {
+    let has_arrays = files.iter().any(|file| is_one_of(file, &ARRAYS));
+    match files.iter().find(|file| has_arrays && !is_one_of(file, &ARRAYS)) {
+        Some(other) => {
+            Err(Error::file(other, "data.path holds both scans and .npy arrays; name only one kind"))
         }
-        if ["ply", "npy"].iter().any(|extension| has_extension(&path, extension)) {
-            // A copy has no spare capacity.
-            files.push(path.as_path().into());
-        } else if ["pcd", "las", "laz", "xyz", "pts", "e57"]
-            .iter()
-            .any(|extension| has_extension(&path, extension))
-        {
-            log::warn!("{} is left out: only PLY scans are read", path.display());
-        }
-        if files.len() > MOST_FILES {
-            return Err(Error::file(folder, "the folder holds over a million data files; merge them"));
-        }
+        None => Ok(has_arrays),
     }
-    if files.is_empty() {
-        return Err(Error::file(
-            folder,
-            "the folder holds no .ply or .npy file; subfolders are not searched",
-        ));
-    }
-    files.sort();
-    Ok(files)
 }

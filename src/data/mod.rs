@@ -2,20 +2,33 @@
 
 mod arrays;
 mod batch;
+mod blocks;
 mod config;
+mod cover;
+mod listing;
+mod occupancy;
 mod scans;
+mod schema;
 mod synthetic;
+mod tiles;
+mod transpose;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 pub(crate) use arrays::Arrays;
-pub(crate) use batch::Batch;
-pub(crate) use config::{DataConfig, MOST_POINTS};
+pub(crate) use batch::{Batch, PaperBatch};
+pub(crate) use blocks::{Blocks, Feature, Vocabulary, check_labelled};
+pub(crate) use config::{DataConfig, MOST_POINTS, Preparation};
+pub(crate) use cover::Cover;
+pub(crate) use occupancy::Occupancy;
 pub(crate) use scans::Scans;
+pub(crate) use schema::{ArraySpec, Axis, Layout, Schema, Values};
 pub(crate) use synthetic::Synthetic;
+pub(crate) use transpose::{BLOCK_BYTES, Slab};
 
 use crate::error::Result;
+use crate::formats::scan::Facts;
 use crate::memory::plan::Plan;
 use crate::size::resident;
 
@@ -35,14 +48,39 @@ pub(crate) struct Footprint {
     pub(crate) filling: usize,
 }
 
+/// A part of one array of a batch.
+pub(crate) struct Piece {
+    /// Its place in the model's [`Schema`].
+    pub(crate) array: usize,
+    pub(crate) samples: Range<usize>,
+    /// Along each sample's first axis. Only grids are ever asked for less than all of it.
+    pub(crate) slices: Range<usize>,
+}
+
 /// Making a source reads only what it takes to know its sizes. The work starts with `open`.
 pub(crate) trait Source: Send + Sync {
-    fn sample_shape(&self) -> &[usize];
+    /// Of one sample of each array, with channels last.
+    fn shapes(&self) -> &[Vec<usize>];
+
+    /// Of the first array.
+    fn sample_shape(&self) -> &[usize] {
+        &self.shapes()[0]
+    }
 
     /// Samples in a full batch.
     fn batch(&self) -> usize;
 
+    /// That of an epoch's last step.
+    fn smallest_batch(&self) -> usize {
+        self.batch()
+    }
+
     fn steps_per_epoch(&self) -> usize;
+
+    /// Of the first tile, if the samples are cut from tiles.
+    fn tile_facts(&self) -> Option<&Facts> {
+        None
+    }
 
     /// How many files [`Plan::cached_files`] may count.
     fn cacheable_files(&self) -> usize {
@@ -57,12 +95,9 @@ pub(crate) trait Source: Send + Sync {
     /// Moves to the batch of `step`, and returns its length.
     fn begin(&mut self, step: usize) -> Result<usize>;
 
-    /// Writes these samples of the current batch, one after another.
-    fn fill(&self, samples: Range<usize>, values: &mut [f32]) -> Result<()>;
+    /// Writes a piece of the current batch over zeros, one sample after another.
+    fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()>;
 }
-
-/// What a model takes as a sample. The error says what it expects.
-pub(crate) type SampleCheck<'a> = &'a dyn Fn(&[usize]) -> Result<(), String>;
 
 /// What a source holds for each file: its record, and its path there and in the folder's listing.
 fn listing_bytes<Record>(path: &Path) -> usize {

@@ -1,8 +1,6 @@
 //! Fresh patches for every step, cut from one scan a step.
 
-use std::ops::Range;
-
-use super::{Footprint, PREVIEW_STEP, Source, listing_bytes};
+use super::{Footprint, PREVIEW_STEP, Piece, Source, listing_bytes};
 use crate::cloud::{Cloud, FEATURES, FEWEST_NEIGHBOURS, Geometry, PatchMaker, Survey};
 use crate::error::Result;
 use crate::formats::scan::ScanFile;
@@ -20,7 +18,7 @@ struct Scan {
 pub(crate) struct Scans {
     scans: Vec<Scan>,
     geometry: Geometry,
-    sample_shape: [usize; 2],
+    shapes: [Vec<usize>; 1],
     seed: u64,
     batch: usize,
     /// The first scans stay prepared. Of the others, only the latest does.
@@ -31,7 +29,7 @@ pub(crate) struct Scans {
 }
 
 impl Scans {
-    pub(super) fn survey(
+    pub(crate) fn survey(
         files: impl ExactSizeIterator<Item = ScanFile>,
         geometry: Geometry,
         seed: u64,
@@ -41,8 +39,8 @@ impl Scans {
         for file in files {
             scans.push(Scan { survey: Survey::of(&file, geometry.voxel)?, file, cloud: None });
         }
-        let sample_shape = [geometry.points, FEATURES];
-        Ok(Self { scans, geometry, sample_shape, seed, batch, cached: 0, latest: 0, current: 0, step: 0 })
+        let shapes = [vec![geometry.points, FEATURES]];
+        Ok(Self { scans, geometry, shapes, seed, batch, cached: 0, latest: 0, current: 0, step: 0 })
     }
 
     /// Makes the current batch that of `step` from scan `index`.
@@ -74,21 +72,13 @@ impl Scans {
                 survey.precision
             );
         }
-        if survey.facts.skipped > 0 {
-            log::warn!(
-                "{name}: skipped {} without finite coordinates",
-                counted(survey.facts.skipped, "point")
-            );
-        }
-        if let Some(doubt) = survey.facts.doubt {
-            log::warn!("{name}: {doubt}");
-        }
+        survey.facts.warn(&file.path);
     }
 }
 
 impl Source for Scans {
-    fn sample_shape(&self) -> &[usize] {
-        &self.sample_shape
+    fn shapes(&self) -> &[Vec<usize>] {
+        &self.shapes
     }
 
     fn batch(&self) -> usize {
@@ -105,8 +95,10 @@ impl Source for Scans {
 
     fn footprint(&self, plan: &Plan) -> Footprint {
         let (cached, streamed) = self.scans.split_at(plan.cached_files);
-        let (mut held, mut opening) =
-            (self.scans.iter().map(|scan| listing_bytes::<Scan>(&scan.file.path)).sum::<usize>(), 0);
+        // A decoder's many small blocks stay with the process once they are freed.
+        let decoder = self.scans.iter().map(|scan| scan.survey.facts.reading_bytes).max().unwrap_or(0);
+        let listing: usize = self.scans.iter().map(|scan| listing_bytes::<Scan>(&scan.file.path)).sum();
+        let (mut held, mut opening) = (listing + decoder, 0);
         for scan in cached {
             opening = opening.max(held + Cloud::preparation_bytes(&scan.survey));
             held += Cloud::bytes(&scan.survey);
@@ -167,10 +159,10 @@ impl Source for Scans {
         Ok(self.batch)
     }
 
-    fn fill(&self, samples: Range<usize>, values: &mut [f32]) -> Result<()> {
+    fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
         let [centres, neighbours] = [Purpose::Keypoints, Purpose::Neighbours]
             .map(|purpose| Key::new(self.seed, purpose).with(self.step));
-        let patches = samples.zip(values.chunks_exact_mut(self.geometry.points * FEATURES));
+        let patches = piece.samples.clone().zip(values.chunks_exact_mut(self.geometry.points * FEATURES));
         let maker = || PatchMaker::new(self.cloud(), &self.geometry);
         for_each(patches, maker, |maker, (index, patch)| maker.fill(centres, neighbours, index, patch));
         Ok(())

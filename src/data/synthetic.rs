@@ -1,32 +1,36 @@
 //! Random values of a given shape, for sizing and timing without data.
 
-use std::ops::Range;
-
-use super::{Footprint, Source};
+use super::{Footprint, Piece, Schema, Source, Values};
 use crate::error::Result;
 use crate::memory::plan::Plan;
+use crate::ops::kernel::{Isa, dispatch, for_each};
 use crate::random::{Key, Purpose};
 
+/// The values that one thread draws at a time.
+const RUN: usize = 1 << 16;
+
 pub(crate) struct Synthetic {
-    /// Of a batch.
-    shape: Vec<usize>,
+    values: Vec<Values>,
+    shapes: Vec<Vec<usize>>,
+    batch: usize,
     key: Key,
     step: usize,
 }
 
 impl Synthetic {
-    pub(crate) fn new(shape: Vec<usize>, seed: u64) -> Self {
-        Self { shape, key: Key::new(seed, Purpose::Synthetic), step: 0 }
+    pub(crate) fn new(schema: &Schema, shapes: Vec<Vec<usize>>, batch: usize, seed: u64) -> Self {
+        let values = schema.arrays.iter().map(|array| array.values).collect();
+        Self { values, shapes, batch, key: Key::new(seed, Purpose::Synthetic), step: 0 }
     }
 }
 
 impl Source for Synthetic {
-    fn sample_shape(&self) -> &[usize] {
-        &self.shape[1..]
+    fn shapes(&self) -> &[Vec<usize>] {
+        &self.shapes
     }
 
     fn batch(&self) -> usize {
-        self.shape[0]
+        self.batch
     }
 
     fn steps_per_epoch(&self) -> usize {
@@ -46,11 +50,32 @@ impl Source for Synthetic {
         Ok(self.batch())
     }
 
-    /// Uniform in `0..1`.
-    fn fill(&self, samples: Range<usize>, values: &mut [f32]) -> Result<()> {
-        for (index, sample) in samples.zip(values.chunks_exact_mut(self.sample_shape().iter().product())) {
-            let key = self.key.with(self.step).with(index);
-            sample.iter_mut().enumerate().for_each(|(element, value)| *value = key.with(element).unit());
+    /// Uniform in `0..1`, or among the labels.
+    fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
+        let (isa, slice) = (Isa::current(), self.shapes[piece.array][1..].iter().product::<usize>());
+        let key = (0..piece.array).fold(self.key, |key, _| key.with_name("next array")).with(self.step);
+        for (index, sample) in piece.samples.clone().zip(values.chunks_exact_mut(piece.slices.len() * slice))
+        {
+            let key = key.with(index);
+            for_each(
+                sample.chunks_mut(RUN).enumerate(),
+                || (),
+                |(), (run, values)| {
+                    let first = piece.slices.start * slice + run * RUN;
+                    let draws = values
+                        .iter_mut()
+                        .enumerate()
+                        .map(|(element, value)| (key.with(first + element), value));
+                    match self.values[piece.array] {
+                        Values::Finite => {
+                            dispatch!(isa, |_| draws.for_each(|(key, value)| *value = key.unit()))
+                        }
+                        Values::Labels(count) => {
+                            draws.for_each(|(key, value)| *value = key.below(count) as f32)
+                        }
+                    }
+                },
+            );
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Files that appear whole or not at all.
 
 use std::fs;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -41,6 +41,25 @@ impl AtomicFile {
 
     pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.temporary.write_all(bytes).map_err(Error::writing(&self.path))
+    }
+
+    /// Leaves zeros in any gap before `offset`.
+    pub(crate) fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.temporary.seek(SeekFrom::Start(offset)).map_err(Error::writing(&self.path))?;
+        self.append(bytes)
+    }
+
+    pub(crate) fn position(&mut self) -> Result<u64> {
+        self.temporary.stream_position().map_err(Error::writing(&self.path))
+    }
+
+    /// For a writer from another crate.
+    pub(super) fn stream(&mut self) -> &mut BufWriter<NamedTempFile> {
+        &mut self.temporary
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
     }
 
     pub(crate) fn commit(self) -> Result<()> {

@@ -2,7 +2,9 @@
 
 pub(crate) mod atomic;
 pub(crate) mod element;
+mod las;
 pub(crate) mod npy;
+pub(crate) mod npz;
 mod ply;
 pub(crate) mod scan;
 pub(crate) mod weights;

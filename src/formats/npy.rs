@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
@@ -12,7 +13,7 @@ use super::element::{Element, Number};
 use crate::error::{Error, Result};
 
 /// NumPy writes about a hundred bytes, and by default reads no more than this.
-const LARGEST_HEADER: usize = 10_000;
+pub(super) const HEADER_BYTES: u64 = 12 + 10_000;
 
 /// NumPy's letter for each type; its size follows the letter.
 const TYPES: [(TypeChar, Element); 12] = [
@@ -39,15 +40,37 @@ pub(crate) struct NpyFile {
     big_endian: bool,
     pub(crate) fortran_order: bool,
     data_start: u64,
+    storage: Storage,
+}
+
+/// Where an array's bytes are.
+#[derive(Clone, Debug)]
+pub(super) enum Storage {
+    /// At its path.
+    Own,
+    /// In an `.npz`, not yet unpacked.
+    Member {
+        archive: PathBuf,
+        index: usize,
+    },
+    /// In an `.npz`, as they are.
+    Within(PathBuf),
+    Unpacked(Arc<tempfile::TempPath>),
 }
 
 impl NpyFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let (file, length) = super::open(path)?;
         let mut start = Vec::new();
-        file.take(12 + LARGEST_HEADER as u64).read_to_end(&mut start).map_err(Error::reading(path))?;
-        let header = parse_header(&start).map_err(|problem| Error::file(path, problem))?;
-        let data_start = header_end(&start).unwrap_or_default() as u64;
+        file.take(HEADER_BYTES).read_to_end(&mut start).map_err(Error::reading(path))?;
+        Self::from_start(path, &start, length, Storage::Own)
+    }
+
+    /// From the first of its `length` bytes.
+    pub(super) fn from_start(path: &Path, start: &[u8], length: u64, storage: Storage) -> Result<Self> {
+        let header = parse_header(start).map_err(|problem| Error::file(path, problem))?;
+        let data_start = header_end(start).unwrap_or_default() as u64;
+        let length = length.max(data_start);
 
         let unsupported = || {
             let problem = format!("it holds the type {}, not plain numbers", header.dtype().descr());
@@ -72,7 +95,22 @@ impl NpyFile {
             big_endian: stored.endianness() == Endianness::Big,
             fortran_order: header.order() == Order::Fortran,
             data_start,
+            storage,
         })
+    }
+
+    /// Makes a member of an archive readable.
+    pub(crate) fn unpack(&mut self) -> Result<()> {
+        if let Storage::Member { archive, index } = &self.storage {
+            self.storage = match super::npz::unpack(archive, *index)? {
+                Ok(start) => {
+                    self.data_start += start;
+                    Storage::Within(archive.clone())
+                }
+                Err(copy) => Storage::Unpacked(copy.into()),
+            };
+        }
+        Ok(())
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -95,7 +133,13 @@ impl NpyFile {
     }
 
     pub(crate) fn reader(&self) -> Result<NpyReader<'_>> {
-        let file = File::open(&self.path).map_err(Error::reading(&self.path))?;
+        let place: &Path = match &self.storage {
+            Storage::Own => &self.path,
+            Storage::Member { .. } => unreachable!("a member is unpacked before it is read"),
+            Storage::Within(archive) => archive,
+            Storage::Unpacked(copy) => copy,
+        };
+        let file = File::open(place).map_err(Error::reading(&self.path))?;
         Ok(NpyReader { header: self, file, buffer: Vec::new() })
     }
 }
@@ -167,6 +211,23 @@ impl NpyReader<'_> {
             position += values.len();
         }
         self.buffer = buffer;
+        Ok(())
+    }
+
+    /// As [`read_as`](Self::read_as), from the place `first` in row-major order, whatever the file's order.
+    pub(crate) fn read_row_major(&mut self, first: usize, values: &mut [f32]) -> Result<()> {
+        let file = self.header;
+        if !file.fortran_order {
+            return self.read_as(first, values);
+        }
+        let strides = file.strides();
+        for (element, value) in (first..).zip(values) {
+            let step = |(rest, position): (usize, usize), (axis, stride): (&usize, &usize)| {
+                (rest / axis, position + rest % axis * stride)
+            };
+            let (_, position) = file.shape.iter().zip(&strides).rev().fold((element, 0), step);
+            self.read_as(position, std::slice::from_mut(value))?;
+        }
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ pub(crate) mod plan;
 pub(crate) mod planner;
 pub(crate) mod process;
 mod profiler;
+mod spatial;
 pub(crate) mod stock;
 pub(crate) mod tape;
 

@@ -7,16 +7,41 @@ use super::process;
 use crate::error::{Error, Result};
 use crate::size::MIB;
 
-/// Work that can be planned.
-pub(crate) trait Job {
-    fn samples(&self) -> usize;
+/// How the time of some work depends on its plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
     /// The chunk to use with memory to spare. It depends on neither the machine nor the threads, so
     /// that a run gives the same bits everywhere.
-    fn preferred_chunk(&self, strategy: Strategy) -> usize;
-    /// What each chunk costs besides its samples, as a multiple of one thread's time for one sample.
-    fn chunk_overhead(&self) -> f64;
-    /// Whether a step goes over its batch more than once.
-    fn replays(&self) -> bool;
+    pub(crate) preferred_chunk: usize,
+    /// What each chunk costs besides its units, as a multiple of the time for one unit.
+    pub(crate) overhead: f64,
+    /// Whether a thread takes whole samples. Otherwise all threads share every unit, inputs are too large
+    /// to keep between passes, and a batch in one chunk takes a single pass.
+    pub(crate) is_by_sample: bool,
+}
+
+impl Pace {
+    pub(crate) fn convolutional(preferred_chunk: usize, overhead: f64) -> Self {
+        Self { preferred_chunk, overhead, is_by_sample: false }
+    }
+
+    fn time(self, plan: &Plan, job: &impl Job) -> f64 {
+        let chunks = job.units().div_ceil(plan.chunk) as f64;
+        if self.is_by_sample {
+            return chunks * (self.overhead + plan.chunk.div_ceil(plan.threads) as f64);
+        }
+        let passes = if chunks > 1.0 { 1 + job.replays() } else { 1 };
+        passes as f64 * (chunks * self.overhead + job.units() as f64) / plan.threads as f64
+    }
+}
+
+/// Work that can be planned.
+pub(crate) trait Job {
+    /// What chunks count, in a whole batch.
+    fn units(&self) -> usize;
+    fn pace(&self, strategy: Strategy) -> Pace;
+    /// The norm calls that make a chunked step go over its batch again.
+    fn replays(&self) -> usize;
     fn cacheable_files(&self) -> usize;
     fn peak_bytes(&self, plan: &Plan) -> usize;
 }
@@ -72,9 +97,9 @@ impl Request {
         // What is merely kept for speed leaves half of the machine to others.
         let fits = |plan: Plan| job.peak_bytes(&plan) <= budget.min(available / 2);
         plan.cached_files = most(job.cacheable_files(), |cached_files| fits(Plan { cached_files, ..plan }));
-        if job.replays() && plan.strategy != Strategy::Plain {
+        if job.replays() > 0 && job.pace(plan.strategy).is_by_sample && plan.strategy != Strategy::Plain {
             plan.kept_chunks =
-                most(job.samples().div_ceil(plan.chunk), |kept_chunks| fits(Plan { kept_chunks, ..plan }));
+                most(job.units().div_ceil(plan.chunk), |kept_chunks| fits(Plan { kept_chunks, ..plan }));
         }
         Ok(plan)
     }
@@ -91,7 +116,7 @@ impl Request {
 
     /// Fastest first.
     fn candidates(&self, job: &impl Job) -> Vec<Plan> {
-        let (samples, most_threads) = (job.samples(), self.most_threads());
+        let (units, most_threads) = (job.units(), self.most_threads());
         let fewer =
             |threads: &usize| (*threads > 1 && self.threads.is_none()).then(|| threads - threads.div_ceil(8));
         let mut plans = Vec::new();
@@ -99,8 +124,9 @@ impl Request {
             if self.memory.strategy.is_some_and(|chosen| chosen != strategy) {
                 continue;
             }
-            let fixed = if strategy == Strategy::Plain { Some(samples) } else { self.memory.chunk };
-            let largest = fixed.unwrap_or(job.preferred_chunk(strategy)).min(samples);
+            let fixed = if strategy == Strategy::Plain { Some(units) } else { self.memory.chunk };
+            let pace = job.pace(strategy);
+            let largest = fixed.unwrap_or(pace.preferred_chunk).min(units);
             let preferred = Plan::lean(strategy, largest, most_threads);
             let mut others = Vec::new();
             for threads in successors(Some(most_threads), fewer) {
@@ -109,11 +135,7 @@ impl Request {
                 let smaller = even_shares.chain([1]).filter(|_| fixed.is_none());
                 others.extend(smaller.chain([largest]).map(|chunk| Plan::lean(strategy, chunk, threads)));
             }
-            let time = |plan: &Plan| {
-                samples.div_ceil(plan.chunk) as f64
-                    * (job.chunk_overhead() + plan.chunk.div_ceil(plan.threads) as f64)
-            };
-            others.sort_by(|a, b| time(a).total_cmp(&time(b)));
+            others.sort_by(|a, b| pace.time(a, job).total_cmp(&pace.time(b, job)));
             plans.push(preferred);
             plans.extend(others);
         }
@@ -163,17 +185,14 @@ mod tests {
     struct Toy;
 
     impl Job for Toy {
-        fn samples(&self) -> usize {
+        fn units(&self) -> usize {
             1000
         }
-        fn preferred_chunk(&self, _: Strategy) -> usize {
-            64
+        fn pace(&self, _: Strategy) -> Pace {
+            Pace { preferred_chunk: 64, overhead: 1.0, is_by_sample: true }
         }
-        fn chunk_overhead(&self) -> f64 {
-            1.0
-        }
-        fn replays(&self) -> bool {
-            true
+        fn replays(&self) -> usize {
+            3
         }
         fn cacheable_files(&self) -> usize {
             5

@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use super::plan::{Plan, Strategy};
 use crate::error::{Error, Result};
 use crate::size::{KIB, MIB};
 
@@ -35,10 +34,9 @@ pub(crate) fn peak_rss() -> Option<usize> {
 }
 
 /// What the process takes before any tensor: its code, small allocations and threads.
-pub(crate) fn floor(plan: &Plan) -> usize {
+pub(crate) fn floor(threads: usize, busy: usize) -> usize {
     let image = IMAGE.as_ref().map_or(32 * MIB, |mappings| mappings.iter().map(Range::len).sum());
-    let busy = if plan.strategy == Strategy::Fused { plan.threads.min(plan.chunk) } else { plan.threads };
-    image + SMALL_CHANGE + plan.threads * PER_THREAD + busy * PER_BUSY_THREAD
+    image + SMALL_CHANGE + threads * PER_THREAD + busy * PER_BUSY_THREAD
 }
 
 /// Maps in the program's code now. Left to page faults, anything from half to all of it would count

@@ -9,10 +9,13 @@ const GEMM_DEPTH: usize = 1024;
 /// For `[rows, depth]` by `[depth, columns]`. Flex makes an empty tensor as bytes and then copies them
 /// to align them, so the output exists twice before `gemm` packs a block of each operand.
 pub(super) fn matmul_scratch(rows: usize, depth: usize, columns: usize) -> usize {
-    // The rows are packed only if they are transposed, which makes them a layer's inputs, or if the
-    // columns are so many that the output's copy is larger anyway.
-    let packed = depth.min(GEMM_DEPTH) * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64);
-    (rows * columns).max(packed) * FLOAT
+    (rows * columns * FLOAT).max(gemm_packing(rows, depth, columns))
+}
+
+/// The rows are packed only if they are transposed, which makes them a layer's inputs, or if the columns
+/// are so many that the output is larger anyway.
+pub(super) fn gemm_packing(rows: usize, depth: usize, columns: usize) -> usize {
+    depth.min(GEMM_DEPTH) * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64) * FLOAT
 }
 
 /// The packing buffers that stay with the threads once they have run Burn's matmul.
@@ -25,13 +28,38 @@ pub(super) fn settle_matmul_residue() {
     rayon::broadcast(|_| gemm_common::gemm::L2_SLAB.with(|_| ()));
 }
 
+impl Op {
+    /// What every form of BatchNorm has.
+    pub(super) fn norm(input: &Value) -> Self {
+        Self {
+            shape: input.shape.clone(),
+            parameters: 2 * input.width(),
+            buffer_bytes: 2 * input.width() * FLOAT + size_of::<u64>(),
+            in_place: true,
+            input_gradients: InputGradients::InPlace,
+            ..Self::default()
+        }
+    }
+}
+
 impl Tape {
     pub(crate) fn linear(&mut self, layer: &str, input: Value, outputs: usize) -> Value {
+        let parameters = (input.width() + 1) * outputs;
+        self.linear_with(layer, input, outputs, parameters)
+    }
+
+    pub(crate) fn linear_with(
+        &mut self,
+        layer: &str,
+        input: Value,
+        outputs: usize,
+        parameters: usize,
+    ) -> Value {
         let (inputs, shape) = (input.width(), input.widened(outputs));
         let rows = input.bytes() / FLOAT / inputs;
         let op = Op {
             shape,
-            parameters: (inputs + 1) * outputs,
+            parameters,
             saves_inputs: true,
             forward_scratch: matmul_scratch(rows, inputs, outputs),
             backward_scratch: matmul_scratch(rows, outputs, inputs)
@@ -54,15 +82,10 @@ impl Tape {
     /// `own_statistics` is Burn's training form. Otherwise the mean and variance are given.
     pub(crate) fn batch_norm(&mut self, layer: &str, input: Value, own_statistics: bool) -> Value {
         let op = Op {
-            shape: input.shape.clone(),
-            parameters: 2 * input.width(),
-            buffer_bytes: 2 * input.width() * FLOAT + size_of::<u64>(),
-            in_place: true,
             saves_inputs: true,
             forward_scratch: if own_statistics { input.bytes() } else { 0 },
             backward_scratch: if own_statistics { 3 * input.bytes() } else { input.bytes() },
-            input_gradients: InputGradients::InPlace,
-            ..Op::default()
+            ..Op::norm(&input)
         };
         self.apply(layer, vec![input], op)
     }

@@ -26,6 +26,15 @@ impl Value {
         self.shape[self.shape.len() - 1]
     }
 
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.step.is_some()
+    }
+
+    /// A view of the first channels.
+    pub(crate) fn narrowed(self, width: usize) -> Self {
+        Self { shape: self.widened(width), ..self }
+    }
+
     /// The shape with another last axis.
     pub(crate) fn widened(&self, width: usize) -> Vec<usize> {
         [&self.shape[..self.shape.len() - 1], &[width]].concat()
@@ -41,6 +50,8 @@ pub(crate) enum InputGradients {
     InPlace,
     /// They are views of the output's gradient.
     Views,
+    /// In the buffer of the last input, which was saved.
+    InLastInput,
 }
 
 /// What one op does to memory. Sizes are bytes.
@@ -56,6 +67,8 @@ pub(crate) struct Op {
     /// What it makes in the forward pass and keeps for the backward pass.
     pub(crate) saves: usize,
     pub(crate) forward_scratch: usize,
+    /// For the parameters' gradients, before those of the inputs exist.
+    pub(crate) weight_scratch: usize,
     pub(crate) backward_scratch: usize,
     pub(crate) input_gradients: InputGradients,
 }
@@ -94,7 +107,7 @@ impl Tape {
         let (saved_bytes, scratch_bytes) = match is_tracked {
             true => (
                 op.saves + newly_saved.map(Value::bytes).sum::<usize>(),
-                op.forward_scratch.max(op.backward_scratch),
+                op.forward_scratch.max(op.weight_scratch).max(op.backward_scratch),
             ),
             false => (0, op.saves + op.forward_scratch),
         };
@@ -129,11 +142,14 @@ impl Tape {
             let Some(gradient) = gradients[steps.len()].take() else { continue };
             ledger.layer(&layer);
             of_parameters.push(ledger.hold(Kind::Gradients, op.parameters * FLOAT));
+            ledger.touch(Kind::Scratch, op.weight_scratch);
             let place = |&(_, bytes): &(usize, usize)| match op.input_gradients {
                 InputGradients::Fresh => ledger.hold(Kind::Activations, bytes),
                 InputGradients::InPlace if gradient.is_unique() => gradient.clone(),
                 InputGradients::InPlace => ledger.hold(Kind::Activations, bytes),
                 InputGradients::Views => gradient.clone(),
+                // The op's own block comes after those of its inputs.
+                InputGradients::InLastInput => saved[saved.len() - 2].clone(),
             };
             let found: Vec<_> = inputs.iter().map(place).collect();
             ledger.touch(Kind::Scratch, op.backward_scratch);

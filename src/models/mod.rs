@@ -3,10 +3,13 @@
 //! Inside the crate, the trainer, the planner and the commands see a model only through two traits: its
 //! settings are an `Architecture`, which builds a `Model`.
 
+mod network;
 mod ppf_foldnet;
+mod pvcnn;
 pub(crate) mod state;
 #[cfg(test)]
 mod tests;
+mod voxel_block;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -15,14 +18,14 @@ use burn::tensor::{Device, Tensor};
 pub use ppf_foldnet::PpfFoldNet;
 use serde::Serialize;
 use state::State;
+pub use voxel_block::VoxelBlock;
 
 use crate::chunk::Outcome;
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
-use crate::data::Batch;
-use crate::error::Result;
-use crate::memory::ledger::Ledger;
+use crate::data::{Batch, PaperBatch, Preparation, Schema};
+use crate::error::{Error, Result};
 use crate::memory::plan::{Plan, Strategy};
-use crate::memory::tape::Value;
+use crate::memory::planner::Pace;
 use crate::settings::{Choice, Settings};
 
 /// A model's line in the zoo.
@@ -33,8 +36,11 @@ struct Kind {
 }
 
 impl Choice for Kind {
-    const ALL: &[Self] =
-        &[Self { name: "ppf-foldnet", read: |settings| Ok(Box::new(ppf_foldnet::Config::read(settings)?)) }];
+    const ALL: &[Self] = &[
+        Self { name: "ppf-foldnet", read: |settings| Ok(Box::new(ppf_foldnet::Config::read(settings)?)) },
+        Self { name: "voxel-block", read: |settings| Ok(Box::new(voxel_block::Config::read(settings)?)) },
+        Self { name: "pvcnn", read: |settings| Ok(Box::new(pvcnn::Config::read(settings)?)) },
+    ];
 
     fn name(self) -> &'static str {
         self.name
@@ -57,6 +63,22 @@ impl ModelConfig {
             weights: settings.path("model.weights")?,
             architecture: (kind.read)(settings)?.into(),
         })
+    }
+
+    /// What `--part` names, or else the model's default.
+    pub(crate) fn part(&self, named: Option<Part>) -> Result<Part> {
+        let parts = self.architecture.parts();
+        match named {
+            Some(part) if !parts.contains(&part) => {
+                let names = parts.iter().map(|part| part.name()).collect::<Vec<_>>().join(", ");
+                Err(Error::Usage(format!(
+                    "--part: a {} has no {}; its parts are: {names}",
+                    self.kind,
+                    part.name()
+                )))
+            }
+            _ => Ok(named.unwrap_or(parts[0])),
+        }
     }
 
     /// With the weights of `model.weights`, or else those of `seed`.
@@ -101,7 +123,15 @@ impl Choice for Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Work {
     Train,
+    /// The first objective's loss, in eval mode.
+    Score,
     Infer(Part),
+}
+
+impl Work {
+    fn has_loss(self) -> bool {
+        !matches!(self, Self::Infer(_))
+    }
 }
 
 /// One loss of a step, with the parameters that it trains. Each has an optimiser of its own.
@@ -110,7 +140,6 @@ pub(crate) struct Objective {
     pub(crate) name: &'static str,
     /// The names of its parameters start with this.
     pub(crate) parameters: &'static str,
-    pub(crate) norm_calls: usize,
 }
 
 /// All that is known of a model without allocating it.
@@ -118,29 +147,41 @@ pub(crate) trait Architecture: Send + Sync {
     /// Its own keys of `[model]`, resolved.
     fn settings(&self) -> toml::Table;
 
+    /// Reads its own keys of `[data]`.
+    fn preparation(&self, settings: &mut Settings) -> Result<Preparation>;
+
     fn build(&self, seed: u64, device: &Device) -> Box<dyn Model>;
 
-    fn objectives(&self) -> &'static [Objective];
+    fn objectives(&self) -> &'static [Objective] {
+        &[Objective { name: "loss", parameters: "" }]
+    }
 
-    /// What inference runs unless told otherwise.
-    fn default_part(&self) -> Part;
+    fn norm_calls(&self, objective: usize) -> usize;
 
-    fn sample_axes(&self) -> usize;
+    /// Inference runs the first unless told otherwise.
+    fn parts(&self) -> &'static [Part] {
+        &[Part::Whole]
+    }
 
-    /// The error names the shape of a batch that the model takes.
-    fn check_sample(&self, shape: &[usize]) -> Result<(), String>;
+    fn schema(&self, work: Work) -> Schema;
 
-    /// See [`Job::preferred_chunk`](crate::memory::planner::Job::preferred_chunk).
-    fn preferred_chunk(&self, strategy: Strategy, sample_shape: &[usize]) -> usize;
+    /// The fewest values that one sample gives a channel of a norm.
+    fn normalised_values(&self, sample_shape: &[usize]) -> usize {
+        sample_shape[0]
+    }
 
-    /// See [`Job::chunk_overhead`](crate::memory::planner::Job::chunk_overhead).
-    fn chunk_overhead(&self, sample_shape: &[usize]) -> f64;
+    /// What a chunk counts in one sample.
+    fn slices(&self, _sample_shape: &[usize]) -> usize {
+        1
+    }
 
-    /// The paper twin of one pass over the chunk `input`: to the loss, or to the part's output.
-    fn rehearse(&self, pass: &mut PaperPass, work: Work, input: Value) -> PaperFlow;
+    fn pace(&self, strategy: Strategy, work: Work, sample_shape: &[usize]) -> Pace;
 
-    /// The paper twin of [`Model::preview`] on a batch of this shape.
-    fn rehearse_preview(&self, ledger: &Ledger, plan: &Plan, shape: &[usize]);
+    /// The paper twin of one pass over the largest chunk: to the loss, or to the part's output.
+    fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow;
+
+    /// The paper twin of [`Model::preview`].
+    fn rehearse_preview(&self, plan: &Plan, batch: PaperBatch);
 }
 
 /// What a model makes of a few samples, in eval mode.
@@ -148,21 +189,29 @@ pub(crate) struct Preview {
     /// Keys of `train`'s report.
     pub(crate) figures: Vec<(&'static str, f64)>,
     pub(crate) file_name: &'static str,
-    pub(crate) picture: String,
+    pub(crate) picture: Vec<u8>,
 }
 
 pub(crate) trait Model: State + Send {
     /// The loss and gradients of an objective, by its index, on the whole batch.
     fn differentiate(&self, objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome>;
 
+    /// The first objective's loss in eval mode, and how many terms it is the mean of.
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)>;
+
     /// In eval mode: `[samples, values of an output]`, for one chunk.
     fn infer(
         &self,
         part: Part,
         batch: &mut Batch,
-        samples: Range<usize>,
+        chunk: Range<usize>,
         strategy: Strategy,
     ) -> Result<Tensor<2>>;
 
-    fn preview(&self, batch: Batch) -> Result<Preview>;
+    fn preview(&self, batch: Batch, preparation: &Preparation) -> Result<Preview>;
+}
+
+/// The place of the first of the highest scores.
+pub(crate) fn most_likely(scores: &[f32]) -> usize {
+    (1..scores.len()).fold(0, |best, index| if scores[index] > scores[best] { index } else { best })
 }

@@ -10,13 +10,15 @@ use crate::formats::weights::{self, Stored, WeightsFile};
 use crate::settings::Settings;
 
 /// How PyTorch stores a tensor, given how Burn does.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Layout {
     Same,
     /// Burn's `[inputs, outputs]` as `[outputs, inputs]`.
     Linear,
     /// Burn's `[inputs, outputs]` as a `Conv1d`'s `[outputs, inputs, 1]`.
     Pointwise,
+    /// One axis as this shape, in the same order.
+    Flat(Vec<usize>),
     /// One float as an integer with no axes.
     Counter,
 }
@@ -24,7 +26,7 @@ pub(crate) enum Layout {
 /// A module that has a twin in PyTorch.
 pub(crate) trait Twin: Module {
     /// The twin's name and layout for the tensor at this path of fields.
-    fn twin(path: &[String]) -> (String, Layout);
+    fn twin(&self, path: &[String]) -> (String, Layout);
 }
 
 /// One parameter or buffer.
@@ -39,8 +41,8 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    fn new<M: Twin, const D: usize>(path: &[String], param: &Param<Tensor<D>>) -> Self {
-        let (name, layout) = M::twin(path);
+    fn new<const D: usize>(model: &impl Twin, path: &[String], param: &Param<Tensor<D>>) -> Self {
+        let (name, layout) = model.twin(path);
         Self { name, id: param.id, is_trained: param.is_require_grad(), layout, shape: param.dims().into() }
     }
 
@@ -49,7 +51,8 @@ impl Slot {
     }
 
     fn twin_shape(&self) -> Vec<usize> {
-        match self.layout {
+        match &self.layout {
+            Layout::Flat(shape) => shape.clone(),
             Layout::Same => self.shape.clone(),
             Layout::Linear => vec![self.shape[1], self.shape[0]],
             Layout::Pointwise => vec![self.shape[1], self.shape[0], 1],
@@ -76,28 +79,22 @@ pub(crate) trait State {
 impl<M: Twin> State for M {
     fn tensors(&self) -> Vec<(Slot, Tensor<1>)> {
         let mut found = Vec::new();
-        self.visit(&mut Walk::<M, _>::new(&mut found));
+        self.visit(&mut Walk { model: self, path: Vec::new(), action: &mut found });
         found
     }
 
     fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
-        *self = self.clone().map(&mut Walk::<M, _>::new(change));
+        *self = self.clone().map(&mut Walk { model: self, path: Vec::new(), action: change });
     }
 }
 
-struct Walk<M, Action> {
+struct Walk<'a, M, Action> {
+    model: &'a M,
     path: Vec<String>,
     action: Action,
-    module: std::marker::PhantomData<M>,
 }
 
-impl<M, Action> Walk<M, Action> {
-    fn new(action: Action) -> Self {
-        Self { path: Vec::new(), action, module: std::marker::PhantomData }
-    }
-}
-
-impl<M: Twin> ModuleVisitor for Walk<M, &mut Vec<(Slot, Tensor<1>)>> {
+impl<M: Twin> ModuleVisitor for Walk<'_, M, &mut Vec<(Slot, Tensor<1>)>> {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.path.push(name.into());
     }
@@ -107,12 +104,14 @@ impl<M: Twin> ModuleVisitor for Walk<M, &mut Vec<(Slot, Tensor<1>)>> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.action
-            .push((Slot::new::<M, D>(&self.path, param), param.val().without_autodiff().flatten(0, D - 1)));
+        self.action.push((
+            Slot::new(self.model, &self.path, param),
+            param.val().without_autodiff().flatten(0, D - 1),
+        ));
     }
 }
 
-impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<M, Change> {
+impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, M, Change> {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.path.push(name.into());
     }
@@ -122,7 +121,7 @@ impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<M, Change>
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let slot = Slot::new::<M, D>(&self.path, &param);
+        let slot = Slot::new(self.model, &self.path, &param);
         param.map(|tensor| {
             let (device, mut values) = (tensor.device(), values(tensor));
             (self.action)(&slot, &mut values);

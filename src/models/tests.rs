@@ -16,6 +16,14 @@ fn cases() -> impl Iterator<Item = (RunConfig, Vec<usize>)> {
                 ("hidden = 50\ngrid = 5", vec![7, 41, 4]),
                 ("hidden = 16\ngrid = 3\nfinal_relu = true", vec![5, 150, 4]),
             ],
+            "voxel-block" => [
+                ("in_channels = 5\nout_channels = 19", vec![2, 5, 7, 6, 9]),
+                ("in_channels = 3\nout_channels = 2\nkernel = 5", vec![1, 3, 8, 3, 5]),
+            ],
+            "pvcnn" => [
+                ("widths = [5, 18]\nresolutions = [5, 2]\nhidden = 7", vec![5, 61, 13]),
+                ("widths = [4]\nresolutions = [3]\nclasses = [0, 7]\nfeatures = []", vec![4, 30, 9]),
+            ],
             other => panic!("add small settings for {other}"),
         }
         .map(|(keys, shape)| {
@@ -45,7 +53,8 @@ fn flat(model: &dyn Model, is_trained: bool) -> Vec<f32> {
 
 fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace {
     with_threads(plan.threads, || {
-        let mut session = Session::open(config, config.source(Some(shape)).unwrap(), plan).unwrap();
+        let mut session =
+            Session::open(config, config.source(Some(shape), Work::Train).unwrap(), plan).unwrap();
         let (mut trace, start) = (Trace::default(), flat(session.model(), true));
         for step in 1..=steps {
             let stepped = session.step(step, &mut |model, outcome| {
@@ -63,24 +72,37 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
     })
 }
 
-fn chunked_plans(batch: usize) -> impl Iterator<Item = Plan> {
-    let plans =
-        move |strategy| [1, 3, batch].map(|chunk| Plan { kept_chunks: 1, ..Plan::lean(strategy, chunk, 2) });
+/// What chunks count in a batch of this shape.
+fn units(config: &RunConfig, shape: &[usize]) -> usize {
+    Workload::new(config, &*config.source(Some(shape), Work::Train).unwrap(), Work::Train).units()
+}
+
+/// Nothing else has no gradient.
+fn stands_before_a_norm(name: &str) -> bool {
+    let layers = ["encoder.conv", "voxel_layers.0.", "voxel_layers.3."];
+    name.ends_with("bias") && layers.iter().any(|layer| name.contains(layer))
+}
+
+fn chunked_plans(config: &RunConfig, batch: usize) -> impl Iterator<Item = Plan> + use<> {
+    let kept_chunks = usize::from(config.model.kind == "ppf-foldnet");
+    let plans = move |strategy| {
+        [1, 3, batch / 2 + 1, batch].map(|chunk| Plan { kept_chunks, ..Plan::lean(strategy, chunk, 2) })
+    };
     [Strategy::Chunked, Strategy::Fused].into_iter().flat_map(plans)
 }
 
 #[test]
 fn strategies_agree_in_loss_gradients_and_statistics() {
     for (config, shape) in cases() {
-        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, shape[0], 2), 1);
+        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, units(&config, &shape), 2), 1);
         let size = |gradient: &[f64]| gradient.iter().map(|value| value * value).sum::<f64>().sqrt();
         let largest = expected.gradients.iter().map(|(_, gradient)| size(gradient)).fold(0.0, f64::max);
-        for plan in chunked_plans(shape[0]) {
+        for plan in chunked_plans(&config, units(&config, &shape)) {
             let found = train(&config, &shape, plan, 1);
             assert_close(&found.losses, &expected.losses, 1e-6, &format!("loss, {plan}"));
             assert_close(&found.statistics, &expected.statistics, 1e-6, &format!("statistics, {plan}"));
             for ((name, found), (_, expected)) in found.gradients.iter().zip(&expected.gradients) {
-                if name.starts_with("encoder.conv") && name.ends_with("bias") {
+                if stands_before_a_norm(name) {
                     assert!(
                         size(found) < 1e-5 * largest,
                         "{name} stands before a norm, and has no gradient: {plan}"
@@ -97,7 +119,7 @@ fn strategies_agree_in_loss_gradients_and_statistics() {
 #[test]
 fn strategies_agree_over_twenty_sgd_steps() {
     for (config, shape) in cases() {
-        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, shape[0], 2), 20);
+        let expected = train(&config, &shape, Plan::lean(Strategy::Plain, units(&config, &shape), 2), 20);
         for strategy in [Strategy::Chunked, Strategy::Fused] {
             let found = train(&config, &shape, Plan::lean(strategy, 3, 2), 20);
             assert_close(&found.losses, &expected.losses, 1e-4, &format!("losses, {strategy:?}"));
@@ -112,9 +134,13 @@ fn strategies_agree_over_twenty_sgd_steps() {
 fn threads_and_what_is_kept_change_no_bit() {
     for (config, mut shape) in cases() {
         shape[0] = 40;
-        for (strategy, chunk) in [(Strategy::Plain, 40), (Strategy::Chunked, 17), (Strategy::Fused, 17)] {
+        let (all, kept_chunks) =
+            (units(&config, &shape), if config.model.kind == "ppf-foldnet" { 2 } else { 0 });
+        for (strategy, chunk) in
+            [(Strategy::Plain, all), (Strategy::Chunked, 17), (Strategy::Fused, 17), (Strategy::Fused, all)]
+        {
             let (one, many) =
-                (Plan::lean(strategy, chunk, 1), Plan { kept_chunks: 2, ..Plan::lean(strategy, chunk, 16) });
+                (Plan::lean(strategy, chunk, 1), Plan { kept_chunks, ..Plan::lean(strategy, chunk, 16) });
             assert!(train(&config, &shape, one, 2) == train(&config, &shape, many, 2), "{strategy:?}");
         }
     }
@@ -123,18 +149,20 @@ fn threads_and_what_is_kept_change_no_bit() {
 #[test]
 fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
     for (mut config, shape) in cases() {
-        let (folder, plan) = (tempfile::tempdir().unwrap(), Plan::lean(Strategy::Fused, shape[0], 1));
-        let mut session = Session::open(&config, config.source(Some(&shape)).unwrap(), plan).unwrap();
+        let all = units(&config, &shape);
+        let (folder, plan) = (tempfile::tempdir().unwrap(), Plan::lean(Strategy::Fused, all, 1));
+        let mut session =
+            Session::open(&config, config.source(Some(&shape), Work::Train).unwrap(), plan).unwrap();
         assert!(session.step(1, &mut |_, _| Ok(())).is_ok());
         let path = config.model.weights.insert(folder.path().join("weights")).clone();
         state::save(session.model(), &path, String::new()).unwrap();
         let loaded = config.model.build(1, &config.device()).unwrap();
 
-        let mut source = config.source(Some(&shape)).unwrap();
-        let mut batch = Batch::begin(&mut *source, 1, &plan, &config.device()).unwrap();
-        for &part in Part::ALL {
+        let mut source = config.source(Some(&shape), Work::Train).unwrap();
+        let mut batch = Batch::begin(&mut *source, 1, all / shape[0], &plan, &config.device()).unwrap();
+        for &part in config.model.architecture.parts() {
             let mut infer = |model: &dyn Model, strategy| {
-                values(model.infer(part, &mut batch, 0..shape[0], strategy).unwrap())
+                values(model.infer(part, &mut batch, 0..all, strategy).unwrap())
             };
             let fused = infer(session.model(), Strategy::Fused);
             assert_eq!(infer(&*loaded, Strategy::Fused), fused);
@@ -145,15 +173,18 @@ fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
 
 #[test]
 fn the_paper_model_has_the_real_ones_parameters_and_more_samples_never_take_less() {
-    for (config, shape) in cases() {
-        let source = config.source(Some(&shape)).unwrap();
+    for (mut config, shape) in cases() {
+        let source = config.source(Some(&shape), Work::Train).unwrap();
+        config.train.pictures = false;
         let workload = Workload::new(&config, &*source, Work::Train);
         let model = config.model.build(0, &config.device().autodiff()).unwrap();
         assert_eq!(workload.parameters(), flat(&*model, true).len());
         for &strategy in Strategy::ALL {
-            let peaks: Vec<_> =
-                (1..=shape[0]).map(|chunk| workload.peak_bytes(&Plan::lean(strategy, chunk, 2))).collect();
-            assert!(peaks.is_sorted() && peaks[0] < peaks[shape[0] - 1], "{strategy:?}: {peaks:?}");
+            // A batch in one chunk may take another way.
+            let peaks: Vec<_> = (1..workload.units())
+                .map(|chunk| workload.peak_bytes(&Plan::lean(strategy, chunk, 2)))
+                .collect();
+            assert!(peaks.is_sorted() && peaks[0] < peaks[peaks.len() - 1], "{strategy:?}: {peaks:?}");
         }
     }
 }

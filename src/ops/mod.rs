@@ -4,14 +4,17 @@
 //! all threads of rayon's current pool. The thread count never changes a result.
 
 pub(crate) mod chamfer;
+pub(crate) mod conv;
 mod custom_gradient;
 mod error;
+pub(crate) mod gate;
 mod graph;
 pub(crate) mod kernel;
 mod masked_max;
 pub(crate) mod point_mlp;
 mod sliding_max;
 mod stream_max;
+pub(crate) mod voxelize;
 pub(crate) mod window_count;
 
 pub use chamfer::chamfer;

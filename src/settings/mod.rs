@@ -67,9 +67,9 @@ impl Settings {
         other.entries.into_iter().for_each(|entry| self.insert(entry));
     }
 
-    /// Drops every setting but `key`.
-    pub(crate) fn only(mut self, key: &str) -> Self {
-        self.entries.retain(|entry| entry.key == key);
+    /// Drops every setting but `keys`.
+    pub(crate) fn only(mut self, keys: &[&str]) -> Self {
+        self.entries.retain(|entry| keys.contains(&entry.key.as_str()));
         self
     }
 
@@ -110,12 +110,21 @@ impl Settings {
 
     pub(crate) fn count(&mut self, key: &'static str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
         let expected = format!("a whole number from {} to {}", range.start(), grouped(*range.end()));
-        self.take(key, &expected, |entry| {
-            let whole = match entry.value {
-                Value::Float(number) if number.fract() == 0.0 && number.abs() < 1e15 => number as i64,
-                _ => entry.value.as_integer()?,
-            };
-            usize::try_from(whole).ok().filter(|count| range.contains(count))
+        self.take(key, &expected, |entry| whole(&entry.value).filter(|count| range.contains(count)))
+    }
+
+    /// So many whole numbers as `lengths` allows.
+    pub(crate) fn counts(
+        &mut self,
+        key: &'static str,
+        lengths: RangeInclusive<usize>,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<Vec<usize>>> {
+        let [lengths_text, range_text] =
+            [&lengths, &range].map(|range| format!("{} to {}", range.start(), grouped(*range.end())));
+        self.take(key, &format!("a list of {lengths_text} whole numbers from {range_text}"), |entry| {
+            let list = entry.list().filter(|list| lengths.contains(&list.len()))?;
+            list.iter().map(|value| whole(value).filter(|count| range.contains(count))).collect()
         })
     }
 
@@ -136,9 +145,8 @@ impl Settings {
         fits: fn(f64) -> bool,
     ) -> Result<Option<[f64; N]>> {
         self.take(key, expected, |entry| {
-            let unbracketed = || format!("[{}]", entry.typed.as_ref()?).parse::<Value>().ok();
-            let list = if entry.value.is_array() { entry.value.clone() } else { unbracketed()? };
-            let numbers = list.as_array()?.iter().map(|value| finite(value).filter(|&number| fits(number)));
+            let numbers =
+                entry.list()?.into_iter().map(|value| finite(&value).filter(|&number| fits(number)));
             numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
         })
     }
@@ -153,6 +161,14 @@ impl Settings {
 
     pub(crate) fn choice<T: Choice>(&mut self, key: &'static str) -> Result<Option<T>> {
         self.take(key, &format!("one of {}", T::names()), |entry| T::named(entry.text()?))
+    }
+
+    pub(crate) fn choices<T: Choice>(&mut self, key: &'static str) -> Result<Option<Vec<T>>> {
+        self.take(key, &format!("a list with any of {}", T::names()), |entry| match entry.list() {
+            Some(list) => list.iter().map(|value| T::named(value.as_str()?)).collect(),
+            // The shell has eaten the quotes.
+            None => entry.text()?.trim_matches(['[', ']']).split(',').map(T::named).collect(),
+        })
     }
 
     pub(crate) fn path(&mut self, key: &'static str) -> Result<Option<PathBuf>> {
@@ -206,6 +222,21 @@ impl Settings {
 impl Entry {
     fn text(&self) -> Option<&str> {
         self.value.as_str().or(self.typed.as_deref())
+    }
+
+    /// On the command line it needs no brackets.
+    fn list(&self) -> Option<Vec<Value>> {
+        let unbracketed = || format!("[{}]", self.typed.as_ref()?).parse::<Value>().ok()?.as_array().cloned();
+        self.value.as_array().cloned().or_else(unbracketed)
+    }
+}
+
+fn whole(value: &Value) -> Option<usize> {
+    match *value {
+        Value::Float(number) if number.fract() == 0.0 && number.abs() < 1e15 => {
+            usize::try_from(number as i64).ok()
+        }
+        _ => usize::try_from(value.as_integer()?).ok(),
     }
 }
 

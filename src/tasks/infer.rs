@@ -1,10 +1,11 @@
 //! `leanburn infer`: an array through a model in eval mode, a chunk at a time.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
 
 use super::ArrayReport;
-use crate::data::{Arrays, Batch, Source};
+use crate::data::{Arrays, Batch, Slab, Source};
 use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::npy;
@@ -13,8 +14,8 @@ use crate::memory::planner::Job;
 use crate::models::state::{carried_settings, values};
 use crate::models::{Model, Part, Work};
 use crate::settings::Settings;
-use crate::size::Bytes;
-use crate::train::{CONFIG_FILE, RunConfig, WEIGHTS_FILE, Workload};
+use crate::size::{Bytes, FLOAT};
+use crate::train::{CONFIG_FILE, RunConfig, WEIGHTS_FILE, Watcher, Workload};
 
 /// The config of `model`, a run folder or a weights file. Later layers win: the run's budget, `file`,
 /// what the weights carry, then `overrides`.
@@ -36,7 +37,7 @@ pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Sett
         .exists()
         .then(|| Settings::from_file(&run_config))
         .transpose()?
-        .map(|run| run.only("memory.budget"));
+        .map(|run| run.only(&["memory.budget"]));
     let mut settings = Settings::default();
     [budget, file, carried, Some(overrides)].into_iter().flatten().for_each(|layer| settings.overlay(layer));
     let mut config = RunConfig::read(settings)?;
@@ -47,26 +48,30 @@ pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Sett
 pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &Path) -> Result<ArrayReport> {
     let (start, architecture) = (Instant::now(), &config.model.architecture);
     super::check_apart(config.model.weights.as_deref().into_iter().chain([input]), [Some(out)])?;
-    let part = part.unwrap_or(architecture.default_part());
-    let arrays = Arrays::in_order(&[input.into()], architecture.sample_axes(), &|shape| {
-        architecture.check_sample(shape)
-    })?;
+    let (part, layout) = (config.model.part(part)?, config.data.preparation.layout());
+    let arrays = Arrays::in_order(&[input.into()], architecture.schema(Work::Infer(part)), layout)?;
     let workload = Workload::new(config, &arrays, Work::Infer(part));
-    let (plan, shape) =
-        (config.request().plan(&workload)?, [arrays.leading_shape(), &workload.output_shape()].concat());
+    let (plan, sample) = (config.request().plan(&workload)?, workload.output_shape());
+    let (shape, has_slabs) =
+        ([arrays.leading_shape(), &layout.outer(&sample)].concat(), workload.slices() > 1);
     log::info!("plan: {plan}; predicted peak {}", Bytes(workload.peak_bytes(&plan)));
 
     let mut file = npy::create(out, Element::F32, &shape, false)?;
+    let header = file.position()?;
     plan.run(|| {
-        Evaluator::open(config, Box::new(arrays), plan)?.run(part, &mut |outputs| match outputs
-            .iter()
-            .all(|value| value.is_finite())
-        {
-            true => file.append(bytemuck::cast_slice(outputs)),
-            false => Err(Error::Failed(format!(
-                "the model overflows on {}; check the scale of its values, and that training did not diverge",
-                input.display()
-            ))),
+        Evaluator::open(config, Box::new(arrays), plan)?.run(part, &mut |(samples, slices), outputs| {
+            // `fold` vectorises; `all` does not.
+            if !outputs.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                return Err(super::overflow(input));
+            }
+            let slices = if has_slabs { slices } else { 0..sample[0] };
+            for (index, output) in samples.clone().zip(outputs.chunks(outputs.len() / samples.len())) {
+                Slab { shape: &sample, layout, sample: index, slices: slices.clone() }
+                    .write(output, |place, run| {
+                        file.write_at(header + (place * FLOAT) as u64, bytemuck::cast_slice(run))
+                    })?;
+            }
+            Ok(())
         })
     })?;
     file.commit()?;
@@ -89,10 +94,45 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Hands `take` the outputs of the first batch, chunk by chunk.
-    pub(super) fn run(&mut self, part: Part, take: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        let mut batch = Batch::begin(&mut *self.source, 1, &self.plan, &self.config.device())?;
-        batch.split.chunks().try_for_each(|samples| {
-            take(&values(self.model.infer(part, &mut batch, samples, self.plan.strategy)?))
+    pub(super) fn run(
+        &mut self,
+        part: Part,
+        take: &mut dyn FnMut(Place, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let mut batch = begin(self.config, &mut *self.source, 1, &self.plan)?;
+        let split = batch.split;
+        split.chunks().try_for_each(|units| {
+            take(
+                split.locate(units.clone()),
+                &values(self.model.infer(part, &mut batch, units, self.plan.strategy)?),
+            )
         })
     }
+
+    /// The mean loss over one epoch, and its samples.
+    pub(super) fn score(&mut self, watcher: &mut dyn Watcher) -> Result<(f64, usize)> {
+        let (steps, mut sum, mut all_terms, mut samples) = (self.source.steps_per_epoch(), 0.0, 0, 0);
+        watcher.start(steps, "batch");
+        for step in 1..=steps {
+            let mut batch = begin(self.config, &mut *self.source, step, &self.plan)?;
+            let (loss, terms) = self.model.score(&mut batch, self.plan.strategy)?;
+            (sum, all_terms, samples) =
+                (sum + loss * terms as f64, all_terms + terms, samples + batch.split.samples);
+            watcher.advance(step, "");
+        }
+        if all_terms == 0 {
+            return Err(Error::Usage(
+                "--data: every label is -1, so there is nothing to score; use labelled data".into(),
+            ));
+        }
+        Ok((sum / all_terms as f64, samples))
+    }
+}
+
+/// A chunk's samples, and its slices of each.
+type Place = (Range<usize>, Range<usize>);
+
+fn begin<'a>(config: &RunConfig, source: &'a mut dyn Source, step: usize, plan: &Plan) -> Result<Batch<'a>> {
+    let slices = config.model.architecture.slices(source.sample_shape());
+    Batch::begin(source, step, slices, plan, &config.device())
 }

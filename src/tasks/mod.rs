@@ -1,10 +1,12 @@
 //! What the commands do, besides training. Each returns a report and prints nothing.
 
 pub(crate) mod bench;
+pub(crate) mod evaluate;
 pub(crate) mod infer;
 pub(crate) mod init;
 pub(crate) mod max;
 pub(crate) mod patches;
+pub(crate) mod segment;
 pub(crate) mod summary;
 pub(crate) mod window_count;
 
@@ -70,12 +72,17 @@ pub(crate) struct Subject {
 
 impl Subject {
     fn work(&self) -> Work {
-        if self.inference { Work::Infer(self.config.model.architecture.default_part()) } else { Work::Train }
+        if self.inference { Work::Infer(self.config.model.architecture.parts()[0]) } else { Work::Train }
     }
 
     fn source(&self) -> Result<Box<dyn Source>> {
-        self.config.source(self.input.as_deref())
+        self.config.source(self.input.as_deref(), self.work())
     }
+}
+
+fn overflow(input: &Path) -> Error {
+    let advice = "check the scale of its values, and that training did not diverge";
+    Error::Failed(format!("the model overflows on {}; {advice}", input.display()))
 }
 
 /// Refuses an output that is also an input or another output, since one would replace the other for good.

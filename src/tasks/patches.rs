@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use super::ArrayReport;
 use crate::chunk::Split;
-use crate::data::{DataConfig, Scans, Source};
-use crate::error::Result;
+use crate::data::{DataConfig, Piece, Preparation, Scans, Source};
+use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::{BUFFER_BYTES, npy};
 use crate::memory::plan::{MemoryConfig, Plan, Strategy};
-use crate::memory::planner::{Job, Request};
+use crate::memory::planner::{Job, Pace, Request};
 use crate::memory::process;
 use crate::size::FLOAT;
 use crate::train::RunConfig;
@@ -18,7 +18,17 @@ use crate::train::RunConfig;
 /// `[count, points, 4]` from a scan, which are the first step's batch. A folder adds an axis of scans.
 pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path) -> Result<ArrayReport> {
     let start = Instant::now();
-    let mut scans = DataConfig { path: Some(vec![scan.into()]), ..config.data }.scans(config.seed, count)?;
+    let data = DataConfig { path: Some(vec![scan.into()]), ..config.data.clone() };
+    let Preparation::Patches(geometry) = data.preparation else {
+        return Err(Error::Usage(format!(
+            "model.kind: a {} takes no patches; use a ppf-foldnet config",
+            config.model.kind
+        )));
+    };
+    let files = data
+        .scan_files()?
+        .ok_or_else(|| Error::file(scan, "expected scans, found arrays; name a PLY, LAS or LAZ file"))?;
+    let mut scans = Scans::survey(files, geometry, config.seed, count)?;
     let memory = MemoryConfig { budget: config.memory.budget, strategy: Some(Strategy::Fused), chunk: None };
     let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;
     let files = scans.steps_per_epoch();
@@ -30,10 +40,10 @@ pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path)
         let patch: usize = scans.sample_shape().iter().product();
         for index in 0..files {
             scans.select(index, 1)?;
-            for samples in (Split { samples: count, chunk: plan.chunk }).chunks() {
+            for samples in Split::by_samples(count, plan.chunk).chunks() {
                 crate::interrupt::check()?;
                 let mut features = vec![0.0; samples.len() * patch];
-                scans.fill(samples, &mut features)?;
+                scans.fill(&Piece { array: 0, samples, slices: 0..geometry.points }, &mut features)?;
                 file.append(bytemuck::cast_slice(&features))?;
             }
         }
@@ -46,20 +56,16 @@ pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path)
 struct Cutting<'a>(&'a Scans);
 
 impl Job for Cutting<'_> {
-    fn samples(&self) -> usize {
+    fn units(&self) -> usize {
         self.0.batch()
     }
 
-    fn preferred_chunk(&self, _: Strategy) -> usize {
-        256
+    fn pace(&self, _: Strategy) -> Pace {
+        Pace { preferred_chunk: 256, overhead: 1.0, is_by_sample: true }
     }
 
-    fn chunk_overhead(&self) -> f64 {
-        1.0
-    }
-
-    fn replays(&self) -> bool {
-        false
+    fn replays(&self) -> usize {
+        0
     }
 
     fn cacheable_files(&self) -> usize {
@@ -69,6 +75,6 @@ impl Job for Cutting<'_> {
     fn peak_bytes(&self, plan: &Plan) -> usize {
         let (data, patch) = (self.0.footprint(plan), self.0.sample_shape().iter().product::<usize>() * FLOAT);
         let cutting = data.resident + data.filling + plan.chunk * patch;
-        process::floor(plan) + BUFFER_BYTES + data.opening.max(cutting)
+        process::floor(plan.threads, plan.threads.min(plan.chunk)) + BUFFER_BYTES + data.opening.max(cutting)
     }
 }

@@ -1,21 +1,21 @@
 //! A run's settings: each component's own, assembled.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use serde::Serialize;
 
 use super::optimizer::OptimizerConfig;
-use crate::cloud::Geometry;
-use crate::data::{DataConfig, Source, Synthetic};
+use crate::data::{DataConfig, Preparation, Source, Synthetic};
 use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
-use crate::models::ModelConfig;
+use crate::models::state::carried_settings;
+use crate::models::{ModelConfig, Work};
 use crate::settings::Settings;
 use crate::size::grouped;
 
-const MOST_STEPS: usize = 10_000_000;
+pub(super) const MOST_STEPS: usize = 10_000_000;
 const MOST_THREADS: usize = 4096;
 /// In one batch. It keeps every predicted size within 64 bits.
 const MOST_VALUES: usize = 1 << 38;
@@ -39,7 +39,7 @@ pub(crate) struct TrainConfig {
     length: Length,
     pub(crate) batch: usize,
     pub(super) save_every: usize,
-    pub(super) pictures: bool,
+    pub(crate) pictures: bool,
     #[serde(skip)]
     pub(crate) out: Option<PathBuf>,
 }
@@ -95,17 +95,45 @@ impl RunConfig {
             return Err(settings
                 .refuse("device", format!("\"{device}\" is not in this build; the devices here are: cpu")));
         }
+        let model = ModelConfig::read(&mut settings)?;
         let config = Self {
             seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
             device: "cpu",
             threads: settings.count("threads", 1..=MOST_THREADS)?,
-            model: ModelConfig::read(&mut settings)?,
-            data: DataConfig::read(&mut settings)?,
+            data: DataConfig {
+                path: settings.paths("data.path")?,
+                preparation: model.architecture.preparation(&mut settings)?,
+            },
+            model,
             memory: MemoryConfig::read(&mut settings)?,
             optimizer: OptimizerConfig::read(&mut settings)?,
             train: TrainConfig::read(&mut settings)?,
         };
         settings.finish().map(|()| config)
+    }
+
+    /// As [`read`](Self::read). Classes and features that are not set are those of `model.weights`, or else
+    /// all that the tiles have.
+    pub(crate) fn read_for_data(settings: Settings) -> Result<Self> {
+        const KEYS: [&str; 2] = ["model.classes", "model.features"];
+        let config = Self::read(settings.clone())?;
+        if !matches!(config.data.preparation, Preparation::Blocks(_))
+            || KEYS.iter().all(|key| settings.has(key))
+        {
+            return Ok(config);
+        }
+        let mut found = match config.model.weights.as_deref().map(carried_settings).transpose()?.flatten() {
+            Some(carried) => carried.only(&KEYS),
+            None => match config.data.vocabulary()? {
+                Some(vocabulary) => {
+                    let text = format!("[model]\n{}", toml::to_string(&vocabulary).expect("plain data"));
+                    Settings::from_text(Path::new("what data.path holds"), &text)?
+                }
+                None => return Ok(config),
+            },
+        };
+        found.overlay(settings);
+        Self::read(found)
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -117,32 +145,35 @@ impl RunConfig {
     }
 
     /// The config's data, or random values in batches of the shape `input`.
-    pub(crate) fn source(&self, input: Option<&[usize]>) -> Result<Box<dyn Source>> {
+    pub(crate) fn source(&self, input: Option<&[usize]>, work: Work) -> Result<Box<dyn Source>> {
         let architecture = &self.model.architecture;
+        let (schema, key) =
+            (architecture.schema(work), if input.is_some() { "--input" } else { "train.batch" });
         let source = match input {
             Some(shape) => {
                 let refuse =
                     |expected| Error::Usage(format!("--input: expected {expected}, found {shape:?}"));
-                architecture.check_sample(&shape[1..]).map_err(refuse)?;
-                if shape[0] > MOST_SAMPLES {
-                    return Err(refuse(format!("a batch of at most {}", grouped(MOST_SAMPLES))));
-                }
-                Box::new(Synthetic::new(shape.into(), self.seed))
+                let shapes = schema.shapes(&shape[1..], self.data.preparation.layout()).map_err(refuse)?;
+                Box::new(Synthetic::new(&schema, shapes, shape[0], self.seed))
             }
-            None => {
-                let check = |shape: &[usize]| architecture.check_sample(shape);
-                self.data.source(self.seed, self.train.batch, architecture.sample_axes(), &check)?
-            }
+            None => self.data.source(schema, self.seed, self.train.batch)?,
         };
-        let (batch, sample) = (source.batch(), source.sample_shape());
+        let (batch, sample) = (source.batch(), self.data.preparation.layout().outer(source.sample_shape()));
         if sample
             .iter()
             .try_fold(batch, |values, &axis| values.checked_mul(axis))
             .is_none_or(|values| values > MOST_VALUES)
         {
-            let key = if input.is_some() { "--input" } else { "train.batch" };
             return Err(Error::Usage(format!(
                 "{key}: {batch} samples of {sample:?} are over 2^38 values; use a smaller batch"
+            )));
+        }
+        if work == Work::Train
+            && source.smallest_batch() * architecture.normalised_values(source.sample_shape()) < 2
+        {
+            return Err(Error::Usage(format!(
+                "{key}: a batch of 1 sample of {sample:?} gives BatchNorm one value a channel, which has no variance; \
+                 use larger samples, or a batch that never holds just one"
             )));
         }
         Ok(source)
@@ -165,9 +196,9 @@ impl RunConfig {
         #[derive(Serialize)]
         struct Carried {
             model: ModelConfig,
-            data: Geometry,
+            data: Preparation,
         }
         let model = ModelConfig { weights: None, ..self.model.clone() };
-        toml::to_string(&Carried { model, data: self.data.geometry }).expect("plain data")
+        toml::to_string(&Carried { model, data: self.data.preparation.clone() }).expect("plain data")
     }
 }

@@ -5,6 +5,7 @@ mod curve;
 mod optimizer;
 pub(crate) mod presets;
 mod run_folder;
+mod schedule;
 mod session;
 mod workload;
 
@@ -26,7 +27,7 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Job;
 use crate::memory::process;
 use crate::models::Work;
-use crate::plot::Figure;
+use crate::plot::{Figure, short};
 use crate::size::{Bytes, counted};
 
 /// A line of `metrics.jsonl`.
@@ -42,10 +43,18 @@ pub(crate) struct StepRecord {
     others: Map<String, Value>,
 }
 
-/// Follows a run.
+impl StepRecord {
+    fn status(&self) -> String {
+        let memory = self.rss_bytes.map_or(String::new(), |rss| format!(", {}", Bytes(rss)));
+        format!("loss {:.4}, {} samples/s{memory}", self.loss, short(self.samples as f64 / self.seconds))
+    }
+}
+
+/// Follows long work.
 pub(crate) trait Watcher: Send {
-    fn start(&mut self, _steps: usize) {}
-    fn step(&mut self, _record: &StepRecord) {}
+    /// Of so many pieces, each called `noun`.
+    fn start(&mut self, _count: usize, _noun: &'static str) {}
+    fn advance(&mut self, _done: usize, _status: &str) {}
 }
 
 impl Watcher for () {}
@@ -74,7 +83,7 @@ pub(crate) fn train(
     watcher: &mut dyn Watcher,
 ) -> Result<Report> {
     destination.check()?;
-    let source = config.source(None)?;
+    let source = config.source(None, Work::Train)?;
     let plan = config.request().plan(&Workload::new(config, &*source, Work::Train))?;
     train_as_planned(config, source, plan, destination, watcher)
 }
@@ -112,13 +121,13 @@ pub(crate) fn train_as_planned(
                 "this run replaces the weights that it starts from, so its {CONFIG_FILE} will not repeat it"
             );
         }
-        watcher.start(steps);
+        watcher.start(steps, "step");
         let (mut first_loss, mut loss, mut seconds) = (None, f64::NAN, 0.0);
         for step in 1..=steps {
             let record = run.step(step)?;
             (first_loss, loss, seconds) =
                 (first_loss.or(Some(record.loss)), record.loss, seconds + record.seconds);
-            watcher.step(&record);
+            watcher.advance(step, &record.status());
             if step % config.train.save_every == 0 || step == steps {
                 run.save_with_pictures().map_err(|error| run.explain_interrupt(error, step))?;
             }
@@ -207,7 +216,7 @@ impl Run<'_> {
     fn save_with_pictures(&mut self) -> Result<()> {
         self.save_weights()?;
         if self.config.train.pictures {
-            self.folder.write("loss.svg", &self.curve.to_svg()?)?;
+            self.folder.write("loss.svg", self.curve.to_svg()?)?;
             let preview = self.session.preview()?;
             self.folder.write(preview.file_name, &preview.picture)?;
             if preview.figures.iter().any(|(_, value)| !value.is_finite()) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::schedule::Schedule;
 use crate::error::Result;
 use crate::settings::{Choice, Settings};
 
@@ -31,6 +32,8 @@ pub(crate) struct OptimizerConfig {
     weight_decay: f64,
     #[serde(flatten)]
     rule: Rule,
+    #[serde(flatten)]
+    schedule: Schedule,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -85,6 +88,7 @@ impl OptimizerConfig {
             lr,
             weight_decay: weight_decay.unwrap_or(if kind == Kind::AdamW { 0.01 } else { 0.0 }),
             rule,
+            schedule: Schedule::read(settings)?,
         })
     }
 
@@ -100,6 +104,8 @@ impl OptimizerConfig {
 pub(super) struct Optimizer {
     config: OptimizerConfig,
     steps: i32,
+    /// That of the current step.
+    lr: f64,
     /// By PyTorch's name: each of the rule's buffers, one after another.
     state: BTreeMap<String, Vec<f32>>,
 }
@@ -110,18 +116,21 @@ impl Optimizer {
         Self {
             config,
             steps: 0,
+            lr: config.lr,
             state: parameters.map(|(name, len)| (name, vec![0.0; config.state_floats() * len])).collect(),
         }
     }
 
-    pub(super) fn begin_step(&mut self) {
+    /// Of a run of so many `steps`.
+    pub(super) fn begin_step(&mut self, steps: usize) {
         self.steps += 1;
+        self.lr = self.config.lr * self.config.schedule.share(self.steps as usize, steps);
     }
 
     /// Leaves a parameter that is not this optimiser's as it is.
     pub(super) fn update(&mut self, name: &str, values: &mut [f32], gradient: &[f64]) {
         let Some(state) = self.state.get_mut(name) else { return };
-        let OptimizerConfig { kind, lr, weight_decay, rule } = self.config;
+        let (OptimizerConfig { kind, weight_decay, rule, .. }, lr) = (self.config, self.lr);
         let (coupled, shrink) = if kind == Kind::AdamW {
             (0.0, (1.0 - lr * weight_decay) as f32)
         } else {
@@ -201,7 +210,7 @@ mod tests {
             let mut optimizer = Optimizer::new(read(assignments).unwrap(), [("w".into(), 2)].into_iter());
             let mut values = [1.0, -2.0];
             for gradient in [[3.0, -1e-4], [0.5, 2.0], [-0.1, 0.0]] {
-                optimizer.begin_step();
+                optimizer.begin_step(3);
                 optimizer.update("w", &mut values, &gradient);
             }
             assert_close(&values.map(f64::from), &expected, 3e-7, assignments);

@@ -5,9 +5,12 @@ use std::path::Path;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
-const PRESETS: [(&str, &str); 2] = [
+const PRESETS: [(&str, &str); 5] = [
     ("pointcloud.toml", include_str!("../../configs/pointcloud.toml")),
     ("pointcloud-full.toml", include_str!("../../configs/pointcloud-full.toml")),
+    ("voxel.toml", include_str!("../../configs/voxel.toml")),
+    ("lidar.toml", include_str!("../../configs/lidar.toml")),
+    ("lidar-hd.toml", include_str!("../../configs/lidar-hd.toml")),
 ];
 
 /// The file name and text of the preset called `name`, with or without `.toml`.

@@ -11,7 +11,7 @@ use crate::formats::atomic::AtomicFile;
 pub(crate) const CONFIG_FILE: &str = "config.toml";
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 const METRICS_FILE: &str = "metrics.jsonl";
-const PICTURES: [&str; 2] = ["loss.svg", "reconstructions.svg"];
+const PICTURES: [&str; 4] = ["loss.svg", "reconstructions.svg", "grids.png", "blocks.png"];
 /// The first line of `config.toml`, which carries the folder's format version.
 const BANNER: &str = "# leanburn run folder, format 1. Training from this file repeats the run.";
 
@@ -64,7 +64,7 @@ impl Destination {
             fs::remove_file(picture).map_err(unwritable(&path))?;
         }
         let folder = RunFolder { path, metrics };
-        folder.write(CONFIG_FILE, &format!("{BANNER}\n{resolved_config}")).map(|()| folder)
+        folder.write(CONFIG_FILE, format!("{BANNER}\n{resolved_config}")).map(|()| folder)
     }
 }
 
@@ -105,7 +105,7 @@ impl RunFolder {
         self.metrics.write_all(line.as_bytes()).map_err(Error::writing(&self.path.join(METRICS_FILE)))
     }
 
-    pub(super) fn write(&self, file: &str, text: &str) -> Result<()> {
-        AtomicFile::create(&self.path.join(file))?.finish_with(text)
+    pub(super) fn write(&self, file: &str, bytes: impl AsRef<[u8]>) -> Result<()> {
+        AtomicFile::create(&self.path.join(file))?.finish_with(bytes)
     }
 }

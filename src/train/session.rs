@@ -5,7 +5,7 @@ use burn::tensor::Device;
 use super::RunConfig;
 use super::optimizer::Optimizer;
 use crate::chunk::Outcome;
-use crate::data::{Batch, PREVIEW_STEP, Source};
+use crate::data::{Batch, PREVIEW_STEP, Preparation, Source};
 use crate::error::{Error, Result};
 use crate::memory::plan::Plan;
 use crate::models::state::values;
@@ -25,6 +25,11 @@ pub(crate) struct Session {
     /// One for each objective.
     optimizers: Vec<Optimizer>,
     source: Box<dyn Source>,
+    preparation: Preparation,
+    /// What a chunk counts in one sample.
+    slices: usize,
+    /// Of the whole run.
+    steps: usize,
     plan: Plan,
     device: Device,
     /// The latest tensors that gave a finite loss, and the steps that they had taken.
@@ -51,7 +56,17 @@ impl Session {
             .iter()
             .map(|objective| optimizer(objective.parameters))
             .collect();
-        Ok(Self { last_good: (snapshot(&*model), None), model, optimizers, source, plan, device })
+        Ok(Self {
+            last_good: (snapshot(&*model), None),
+            preparation: config.data.preparation.clone(),
+            slices: config.model.architecture.slices(source.sample_shape()),
+            steps: config.train.steps(source.steps_per_epoch())?,
+            model,
+            optimizers,
+            source,
+            plan,
+            device,
+        })
     }
 
     pub(crate) fn model(&self) -> &dyn Model {
@@ -59,7 +74,7 @@ impl Session {
     }
 
     pub(crate) fn step(&mut self, step: usize, inspect: Inspector) -> Result<Stepped> {
-        let mut batch = Batch::begin(&mut *self.source, step, &self.plan, &self.device)?;
+        let mut batch = Batch::begin(&mut *self.source, step, self.slices, &self.plan, &self.device)?;
         let mut losses = Vec::new();
         for (objective, optimizer) in self.optimizers.iter_mut().enumerate() {
             let outcome = self.model.differentiate(objective, &mut batch, self.plan.strategy)?;
@@ -72,7 +87,7 @@ impl Session {
                 self.last_good = (snapshot(&*self.model), Some(step - 1));
             }
             outcome.update_running_statistics();
-            optimizer.begin_step();
+            optimizer.begin_step(self.steps);
             let mut spoilt = None;
             self.model.edit(&mut |slot, values| {
                 if let Some(gradient) = outcome.gradients.of(slot.id) {
@@ -100,7 +115,8 @@ impl Session {
     }
 
     pub(super) fn preview(&mut self) -> Result<Preview> {
-        self.model.preview(Batch::begin(&mut *self.source, PREVIEW_STEP, &self.plan, &self.device)?)
+        let batch = Batch::begin(&mut *self.source, PREVIEW_STEP, self.slices, &self.plan, &self.device)?;
+        self.model.preview(batch, &self.preparation)
     }
 }
 

@@ -1,13 +1,13 @@
 //! A whole run on paper. The planner and `summary` both read this one forecast.
 
 use super::{RunConfig, curve};
+use crate::chunk::Split;
 use crate::chunk::rehearsal::{self, Counts, PaperPass};
-use crate::data::Source;
+use crate::data::{BLOCK_BYTES, PaperBatch, Source};
 use crate::formats::BUFFER_BYTES;
-use crate::memory::ledger::{Forecast, Kind, LayerUse, Ledger};
+use crate::memory::ledger::{Block, Forecast, Kind, Ledger};
 use crate::memory::plan::{Plan, Strategy};
-use crate::memory::planner::Job;
-use crate::memory::tape::Value;
+use crate::memory::planner::{Job, Pace};
 use crate::memory::{process, stock};
 use crate::models::Work;
 use crate::size::{FLOAT, KIB};
@@ -28,7 +28,16 @@ pub(crate) struct Workload<'a> {
 impl<'a> Workload<'a> {
     pub(crate) fn new(config: &'a RunConfig, source: &'a dyn Source, work: Work) -> Self {
         let blank = Self { config, source, work, parameters: 0, largest_layer: 0, weight_bytes: 0 };
-        let layers = blank.one_sample(Work::Train).0;
+        let (ledger, architecture) = (Ledger::new(""), &config.model.architecture);
+        for objective in 0..architecture.objectives().len() {
+            blank.one_sample(
+                &ledger,
+                Work::Train,
+                objective,
+                &architecture.schema(Work::Train).smallest_shapes(),
+            );
+        }
+        let layers = ledger.forecast().layers;
         let parameters = layers.iter().map(|layer| layer.parameters).sum();
         Self {
             parameters,
@@ -42,27 +51,51 @@ impl<'a> Workload<'a> {
         self.parameters
     }
 
-    /// Of one sample's output.
+    /// Of one sample's output, with channels last.
     pub(crate) fn output_shape(&self) -> Vec<usize> {
-        self.one_sample(self.work).1
+        self.one_sample(&Ledger::new(""), self.work, 0, self.source.shapes())
     }
 
-    /// The layers that `work` runs, and the shape of what the last one makes of a sample.
-    fn one_sample(&self, work: Work) -> (Vec<LayerUse>, Vec<usize>) {
-        let ledger = Ledger::new("");
-        let input = Value::constant(ledger.hold(Kind::Data, 0), self.shape(1));
-        let mut pass = PaperPass::new(&ledger, &Plan::lean(Strategy::Plain, 1, 1), false);
-        let (Ok(output) | Err(output)) = self.config.model.architecture.rehearse(&mut pass, work, input);
-        (ledger.forecast().layers, output.shape[1..].into())
+    /// Enters the layers that `work` runs, and returns the shape of what the last one makes of a sample.
+    fn one_sample(&self, ledger: &Ledger, work: Work, objective: usize, shapes: &[Vec<usize>]) -> Vec<usize> {
+        let architecture = &self.config.model.architecture;
+        let slices = architecture.slices(&shapes[0]);
+        let split = Split { samples: 1, slices, chunk: slices, is_whole: true };
+        let mut pass = PaperPass::new(ledger, &Plan::lean(Strategy::Plain, slices, 1), false);
+        pass.objective = objective;
+        let batch = PaperBatch { ledger, shapes, split, filling: 0, kept: None };
+        let (Ok(output) | Err(output)) = architecture.rehearse(&mut pass, work, &batch);
+        output.shape[1..].into()
     }
 
-    pub(crate) fn shape(&self, samples: usize) -> Vec<usize> {
-        [&[samples], self.source.sample_shape()].concat()
+    /// Of a whole batch of input, as users see it.
+    pub(crate) fn input_shape(&self) -> Vec<usize> {
+        [vec![self.source.batch()], self.config.data.preparation.layout().outer(self.source.sample_shape())]
+            .concat()
+    }
+
+    /// What a chunk counts in one sample.
+    pub(crate) fn slices(&self) -> usize {
+        self.config.model.architecture.slices(self.source.sample_shape())
+    }
+
+    fn batch<'b>(&'b self, ledger: &'b Ledger, plan: &Plan, kept: Option<Block>) -> PaperBatch<'b> {
+        let (samples, slices) = (self.source.batch(), self.slices());
+        let split = Split { samples, slices, chunk: plan.chunk, is_whole: plan.chunk >= self.units() };
+        PaperBatch {
+            ledger,
+            shapes: self.source.shapes(),
+            split,
+            filling: self.source.footprint(plan).filling,
+            kept,
+        }
     }
 
     pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
         let (ledger, data) = (Ledger::new("start"), self.source.footprint(plan));
-        let _floor = ledger.hold(Kind::Floor, process::floor(plan));
+        let is_by_sample = plan.strategy == Strategy::Fused && self.pace(plan.strategy).is_by_sample;
+        let busy = if is_by_sample { plan.threads.min(plan.chunk) } else { plan.threads };
+        let _floor = ledger.hold(Kind::Floor, process::floor(plan.threads, busy));
         ledger.phase("open data");
         ledger.touch(Kind::Data, data.opening);
         let _data = ledger.hold(Kind::Data, data.resident);
@@ -80,7 +113,7 @@ impl<'a> Workload<'a> {
 
         ledger.phase("next batch");
         ledger.touch(Kind::Data, data.beginning - data.resident);
-        self.rehearse_batch(&ledger, plan, data.filling);
+        self.rehearse_batch(&ledger, plan);
         if is_training {
             ledger.phase("save");
             ledger.touch(Kind::Scratch, 2 * self.largest_layer * FLOAT + BUFFER_BYTES);
@@ -89,35 +122,32 @@ impl<'a> Workload<'a> {
         if is_training && self.config.train.pictures {
             ledger.phase("pictures");
             ledger.touch(Kind::Scratch, curve::drawing_bytes());
-            let _filling = ledger.hold(Kind::Data, data.filling);
-            self.config.model.architecture.rehearse_preview(&ledger, plan, &self.shape(self.source.batch()));
+            self.config.model.architecture.rehearse_preview(plan, self.batch(&ledger, plan, None));
             forecast.timeline = ledger.forecast().timeline;
         }
         forecast
     }
 
-    fn rehearse_batch(&self, ledger: &Ledger, plan: &Plan, filling: usize) {
-        let (architecture, shape) = (&self.config.model.architecture, self.shape(plan.chunk));
-        let chunk_bytes = shape.iter().product::<usize>() * FLOAT;
-        let kept_bytes =
-            (plan.kept_chunks * chunk_bytes).min(self.source.batch() * (chunk_bytes / plan.chunk));
+    fn rehearse_batch(&self, ledger: &Ledger, plan: &Plan) {
+        let architecture = &self.config.model.architecture;
+        let kept_samples = (plan.kept_chunks * plan.chunk).min(self.source.batch());
+        let kept_bytes = kept_samples * self.source.sample_shape().iter().product::<usize>() * FLOAT;
         let kept = ledger.hold(Kind::Data, kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
-        let run = |pass: &mut PaperPass| {
-            let is_kept = plan.kept_chunks * plan.chunk >= self.source.batch();
-            let block = if is_kept { kept.clone() } else { ledger.hold(Kind::Data, chunk_bytes) };
-            ledger.touch(Kind::Data, filling);
-            architecture.rehearse(pass, self.work, Value::constant(block, shape.clone()))
-        };
+        let batch = self.batch(ledger, plan, (kept_samples == self.source.batch()).then(|| kept.clone()));
+        let run = |pass: &mut PaperPass| architecture.rehearse(pass, self.work, &batch);
         if self.work != Work::Train {
             ledger.phase("forward");
             let _output = run(&mut PaperPass::new(ledger, plan, false));
-            return ledger.touch(Kind::Scratch, BUFFER_BYTES);
+            return ledger.touch(Kind::Scratch, BUFFER_BYTES + BLOCK_BYTES);
         }
-        for objective in architecture.objectives() {
+        let is_whole = plan.strategy == Strategy::Plain
+            || batch.split.is_whole && !self.pace(plan.strategy).is_by_sample;
+        for objective in 0..architecture.objectives().len() {
             let counts = Counts {
                 parameters: self.parameters,
                 largest_layer: self.largest_layer,
-                norm_calls: objective.norm_calls,
+                objective,
+                norm_calls: (!is_whole).then(|| architecture.norm_calls(objective)),
             };
             let _gradients = rehearsal::rehearse(ledger, plan, counts, run);
             ledger.phase("update");
@@ -127,20 +157,16 @@ impl<'a> Workload<'a> {
 }
 
 impl Job for Workload<'_> {
-    fn samples(&self) -> usize {
-        self.source.batch()
+    fn units(&self) -> usize {
+        self.source.batch() * self.slices()
     }
 
-    fn preferred_chunk(&self, strategy: Strategy) -> usize {
-        self.config.model.architecture.preferred_chunk(strategy, self.source.sample_shape())
+    fn pace(&self, strategy: Strategy) -> Pace {
+        self.config.model.architecture.pace(strategy, self.work, self.source.sample_shape())
     }
 
-    fn chunk_overhead(&self) -> f64 {
-        self.config.model.architecture.chunk_overhead(self.source.sample_shape())
-    }
-
-    fn replays(&self) -> bool {
-        self.work == Work::Train
+    fn replays(&self) -> usize {
+        if self.work == Work::Train { self.config.model.architecture.norm_calls(0) } else { 0 }
     }
 
     fn cacheable_files(&self) -> usize {

@@ -67,7 +67,7 @@ fn bad_data_is_refused_by_name_before_anything_is_written() {
         ("absent.ply", &["absent.ply", "no such file"][..]),
         ("empty.ply", &["empty.ply", "empty"]),
         ("scans", &["z.ply", "cut off"]),
-        ("texts", &["texts", "no .ply or .npy"]),
+        ("texts", &["texts", "no .ply, .las"]),
         ("texts/readme.txt", &["readme.txt", "not a PLY"]),
         ("sparse.ply", &["sparse.ply", "data.radius = 0.5"]),
         ("cut.npy", &["cut.npy", "cut off"]),

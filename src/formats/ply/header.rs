@@ -27,15 +27,23 @@ pub(super) struct Table {
     pub(super) name: String,
     pub(super) rows: u64,
     pub(super) properties: Vec<Property>,
+    /// Where the line of its last property ends in the file.
+    pub(super) header_end: usize,
 }
 
 impl Table {
     /// Where the scalar properties of these names stand.
     pub(super) fn find(&self, names: [&str; 3]) -> Option<[usize; 3]> {
-        let place = |name| {
-            self.properties.iter().position(|property| property.name == name && property.length.is_none())
-        };
+        let place = |name| self.find_any(&[name]);
         Some([place(names[0])?, place(names[1])?, place(names[2])?])
+    }
+
+    /// Where the scalar property of the first of these names stands.
+    pub(super) fn find_any(&self, names: &[&str]) -> Option<usize> {
+        let place = |name: &&str| {
+            self.properties.iter().position(|property| property.name == *name && property.length.is_none())
+        };
+        names.iter().find_map(place)
     }
 
     /// Of a binary record whose lists are all empty.
@@ -72,7 +80,10 @@ pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
         let text = String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').to_ascii_lowercase();
         let words: Vec<_> = text.split_whitespace().collect();
         if number == 1 && words != ["ply"] {
-            return Err("this is not a PLY file: its first line is not `ply`; export the scan as PLY".into());
+            return Err(
+                "this is not a PLY file: its first line is not `ply`; export the scan as PLY, LAS or LAZ"
+                    .into(),
+            );
         }
         if !line.ends_with(&[newline]) && words != ["end_header"] {
             break;
@@ -88,7 +99,7 @@ pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
             ["format", ..] => return Err(damaged("ascii, binary_little_endian or binary_big_endian")),
             ["element", name, rows] => {
                 let rows = rows.parse().map_err(|_| damaged("a count"))?;
-                tables.push(Table { name: name.into(), rows, properties: Vec::new() });
+                tables.push(Table { name: name.into(), rows, properties: Vec::new(), header_end: 0 });
             }
             ["property", ref rest @ ..] => {
                 let (length, kind, name) = match rest {
@@ -98,6 +109,7 @@ pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
                 };
                 let table = tables.last_mut().ok_or_else(|| damaged("an `element` line first"))?;
                 table.properties.push(Property { name: (*name).into(), element: element(kind)?, length });
+                table.header_end = (LARGEST_HEADER - input.limit()) as usize;
             }
             ["element", ..] => return Err(damaged("a name and a count")),
             ["end_header"] => {

@@ -2,6 +2,7 @@
 
 mod header;
 mod records;
+mod relabel;
 #[cfg(test)]
 mod tests;
 
@@ -9,10 +10,27 @@ use std::io::{self, BufRead};
 use std::path::Path;
 
 use super::element::Element;
-use super::scan::{Facts, Point, Precision};
+use super::scan::{Attributes, Facts, MOST_CLASS, Point, Precision};
 use crate::error::{Error, Result};
 use header::{Encoding, Header, Table};
 use records::{Digits, Records};
+pub(super) use relabel::relabel;
+
+// As CGAL, PDAL, CloudCompare and the common datasets name them, in lower case.
+const CLASS: [&str; 7] = [
+    "label",
+    "class",
+    "classification",
+    "scalar_label",
+    "scalar_class",
+    "scalar_classification",
+    "sem_class",
+];
+const INTENSITY: [&str; 3] = ["intensity", "scalar_intensity", "reflectance"];
+const RETURNS: [[&str; 4]; 2] = [
+    ["return_number", "returnnumber", "scalar_return_number", "scalar_returnnumber"],
+    ["number_of_returns", "numberofreturns", "scalar_number_of_returns", "scalar_numberofreturns"],
+];
 
 /// Reads all tables, so that a cut anywhere is found. The caller counts the points.
 pub(super) fn read(
@@ -22,11 +40,9 @@ pub(super) fn read(
     visit: &mut dyn FnMut(Point),
 ) -> Result<Facts> {
     let header = header::read(input).map_err(|problem| Error::file(path, problem))?;
-    let vertices = header.tables.iter().find(|table| table.name == "vertex");
-    let Some((vertices, position)) = vertices.and_then(|table| Some((table, table.find(["x", "y", "z"])?)))
-    else {
-        return Err(Error::file(path, "the header has no `vertex` element with the properties x, y and z"));
-    };
+    let (vertices, position) = vertices(path, &header)?;
+    let (class, intensity) = (vertices.find_any(&CLASS), vertices.find_any(&INTENSITY));
+    let returns = RETURNS.map(|names| vertices.find_any(&names));
     let normal = vertices.find(["nx", "ny", "nz"]).or(vertices.find(["normal_x", "normal_y", "normal_z"]));
     check_length(path, &header, length.saturating_sub(header.bytes))?;
 
@@ -40,7 +56,13 @@ pub(super) fn read(
             records.next(table).map_err(|error| bad_record(path, table, row, &error))?;
             let pick = |places: [usize; 3]| places.map(|place| records.values[place]);
             if std::ptr::eq(table, vertices) {
-                visit(Point { position: pick(position), normal: normal.map_or([0.0; 3], pick) });
+                let value = |place: Option<usize>| place.map(|place| records.values[place]);
+                let attributes = Attributes {
+                    class: value(class),
+                    intensity: value(intensity).unwrap_or(0.0) as f32,
+                    returns: returns.map(|place| value(place).unwrap_or(0.0) as u8),
+                };
+                visit(Point { position: pick(position), normal: normal.map_or([0.0; 3], pick), attributes });
                 let printed = position.iter().filter_map(|&place| records.digits.get(place).copied());
                 finest = printed.chain(finest).reduce(Digits::finest);
             } else if let Some(camera) = camera {
@@ -53,8 +75,22 @@ pub(super) fn read(
         viewpoint,
         precision,
         doubt: records.doubt().map_err(Error::reading(path))?,
+        largest_class: match class.map(|class| vertices.properties[class].element) {
+            Some(Element::I8) => i8::MAX.into(),
+            Some(Element::U8) => u8::MAX.into(),
+            Some(Element::F16) => 2048,
+            _ => MOST_CLASS,
+        },
         ..Facts::default()
     })
+}
+
+/// With the places of x, y and z.
+fn vertices<'a>(path: &Path, header: &'a Header) -> Result<(&'a Table, [usize; 3])> {
+    let vertices = header.tables.iter().find(|table| table.name == "vertex");
+    let found = vertices.and_then(|table| Some((table, table.find(["x", "y", "z"])?)));
+    found
+        .ok_or_else(|| Error::file(path, "the header has no `vertex` element with the properties x, y and z"))
 }
 
 /// Refuses a binary file that is plainly too short, without reading it.

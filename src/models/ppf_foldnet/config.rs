@@ -6,14 +6,12 @@ use serde::Serialize;
 use super::{PpfFoldNet, encoder, preview, rehearsal};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::cloud::FEATURES;
-use crate::data::MOST_POINTS;
+use crate::data::{ArraySpec, Axis, MOST_POINTS, PaperBatch, Preparation, Schema, Values};
 use crate::error::Result;
-use crate::memory::ledger::Ledger;
+use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
-use crate::memory::tape::Value;
-use crate::models::{Architecture, Model, Objective, Part, Work};
+use crate::models::{Architecture, Model, Pace, Part, Work};
 use crate::settings::Settings;
-use crate::size::grouped;
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Config {
@@ -44,45 +42,44 @@ impl Architecture for Config {
         Box::new(PpfFoldNet::new(self, seed, device))
     }
 
-    fn objectives(&self) -> &'static [Objective] {
-        const { &[Objective { name: "loss", parameters: "", norm_calls: encoder::LEVELS.len() }] }
+    fn preparation(&self, settings: &mut Settings) -> Result<Preparation> {
+        Preparation::patches(settings)
     }
 
-    fn default_part(&self) -> Part {
-        Part::Encoder
+    fn norm_calls(&self, _: usize) -> usize {
+        encoder::LEVELS.len()
     }
 
-    fn sample_axes(&self) -> usize {
-        2
+    fn parts(&self) -> &'static [Part] {
+        &[Part::Encoder, Part::Whole]
     }
 
     /// Two points give even a batch of one patch a variance.
-    fn check_sample(&self, shape: &[usize]) -> Result<(), String> {
-        match shape {
-            [2..=MOST_POINTS, FEATURES] => Ok(()),
-            _ => Err(format!("[patches, points, {FEATURES}] with 2 to {} points", grouped(MOST_POINTS))),
+    fn schema(&self, _: Work) -> Schema {
+        let axes = vec![Axis::Free("points", 2..=MOST_POINTS), Axis::Fixed(FEATURES, None)];
+        Schema {
+            samples: "patches",
+            arrays: vec![ArraySpec { name: "patches", axes, values: Values::Finite }],
         }
     }
 
-    fn preferred_chunk(&self, strategy: Strategy, sample_shape: &[usize]) -> usize {
-        match strategy {
+    fn pace(&self, strategy: Strategy, _: Work, sample_shape: &[usize]) -> Pace {
+        let preferred_chunk = match strategy {
             // A patch for each of 64 threads, at under 100 KiB a patch.
             Strategy::Fused => 64,
             // Burn's layers are fastest while a chunk's activations stay near the cache.
             _ => (4096 / sample_shape[0].max(self.grid * self.grid)).max(1),
-        }
+        };
+        // Packing the weights and summing their gradients takes about as long as 512 points.
+        Pace { preferred_chunk, overhead: 512.0 / sample_shape[0] as f64, is_by_sample: true }
     }
 
-    /// Packing the weights and summing their gradients takes about as long as 512 points.
-    fn chunk_overhead(&self, sample_shape: &[usize]) -> f64 {
-        512.0 / sample_shape[0] as f64
+    fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {
+        rehearsal::rehearse(self, pass, work, batch.load(0, None))
     }
 
-    fn rehearse(&self, pass: &mut PaperPass, work: Work, input: Value) -> PaperFlow {
-        rehearsal::rehearse(self, pass, work, input)
-    }
-
-    fn rehearse_preview(&self, ledger: &Ledger, plan: &Plan, shape: &[usize]) {
-        preview::rehearse(self, ledger, plan, shape);
+    fn rehearse_preview(&self, plan: &Plan, batch: PaperBatch) {
+        let _filling = batch.ledger.hold(Kind::Data, batch.filling);
+        preview::rehearse(self, batch.ledger, plan, [batch.split.samples, batch.shapes[0][0]]);
     }
 }

@@ -19,7 +19,7 @@ use encoder::Encoder;
 use super::state::{self, Layout, Twin};
 use super::{Model, Part, Preview};
 use crate::chunk::{self, Flow, Outcome, Pass};
-use crate::data::Batch;
+use crate::data::{Batch, Preparation};
 use crate::error::Result;
 use crate::memory::plan::Strategy;
 use crate::ops::chamfer;
@@ -95,7 +95,7 @@ impl PpfFoldNet {
 }
 
 impl Twin for PpfFoldNet {
-    fn twin(path: &[String]) -> (String, Layout) {
+    fn twin(&self, path: &[String]) -> (String, Layout) {
         let weight_is = |tensor: &str, layout| if tensor == "weight" { layout } else { Layout::Same };
         match path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["encoder", list @ ("conv" | "bn"), index, tensor] => {
@@ -132,6 +132,14 @@ impl Model for PpfFoldNet {
         }
     }
 
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)> {
+        let split = batch.split;
+        let sum = chunk::evaluate(self, split, |model, samples, pass| {
+            model.summed_loss(batch.load(samples)?, strategy, pass)
+        })?;
+        Ok((sum / split.samples as f64, split.samples))
+    }
+
     fn infer(
         &self,
         part: Part,
@@ -147,7 +155,7 @@ impl Model for PpfFoldNet {
         })
     }
 
-    fn preview(&self, batch: Batch) -> Result<Preview> {
+    fn preview(&self, batch: Batch, _: &Preparation) -> Result<Preview> {
         preview::preview(&self.valid(), batch)
     }
 }

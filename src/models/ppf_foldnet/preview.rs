@@ -38,7 +38,7 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
         "Loss on {} patches: {own:.4}; with their codewords shuffled: {shuffled:.4}",
         batch.split.samples
     );
-    let picture = SideBySide { title, sets: [patches, rebuilt].map(thinned) }.to_svg()?;
+    let picture = SideBySide { title, sets: [patches, rebuilt].map(thinned) }.to_svg()?.into_bytes();
     Ok(Preview {
         figures: vec![("eval_loss", own), ("eval_loss_shuffled", shuffled)],
         file_name: "reconstructions.svg",
@@ -46,8 +46,8 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
     })
 }
 
-pub(super) fn rehearse(config: &Config, ledger: &Ledger, plan: &Plan, shape: &[usize]) {
-    let (scored, points, sheet) = (shape[0].min(SCORED_PATCHES), shape[1], config.grid * config.grid);
+pub(super) fn rehearse(config: &Config, ledger: &Ledger, plan: &Plan, [patches, points]: [usize; 2]) {
+    let (scored, sheet) = (patches.min(SCORED_PATCHES), config.grid * config.grid);
     let both = scored * (points + sheet) * FEATURES * FLOAT;
     let all = ledger.hold(Kind::Data, both);
     let chunk = Value::constant(all.clone(), vec![scored.min(plan.chunk), points, FEATURES]);

@@ -25,7 +25,7 @@ pub(super) fn rehearse(config: &Config, pass: &mut PaperPass, work: Work, patche
         Value::constant(tape.ledger.hold(Kind::Activations, shape.iter().product::<usize>() * FLOAT), shape);
     let sheet = fold(config, tape, "decoder.mlp1", codewords.clone(), sheet);
     let rebuilt = fold(config, tape, "decoder.mlp2", codewords, sheet);
-    Ok(if work == Work::Train { tape.chamfer("chamfer", rebuilt, patches, is_fused) } else { rebuilt })
+    Ok(if work.has_loss() { tape.chamfer("chamfer", rebuilt, patches, is_fused) } else { rebuilt })
 }
 
 fn stock_encoder(config: &Config, pass: &mut PaperPass, patches: Value) -> PaperFlow {

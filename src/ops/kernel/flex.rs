@@ -35,3 +35,13 @@ impl<E: Element + Pod> Deref for Dense<E> {
 pub(crate) fn to_flex<E: Element>(values: Vec<E>, shape: impl Into<Shape>) -> FlexTensor {
     FlexTensor::from_data(TensorData::new(values, shape))
 }
+
+/// `tensor` after `change`, which works on its own values unless they are shared or strided.
+pub(crate) fn overwrite(tensor: FlexTensor, change: impl FnOnce(&mut [f32])) -> FlexTensor {
+    let dense = Dense::<f32>::new(tensor);
+    let mut own =
+        if dense.tensor.is_unique() { dense.tensor } else { to_flex(dense.to_vec(), dense.shape().clone()) };
+    let (start, end) = own.layout().contiguous_offsets().expect("it is dense");
+    change(&mut own.storage_mut()[start..end]);
+    own
+}

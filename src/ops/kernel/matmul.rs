@@ -1,7 +1,7 @@
 //! A single-threaded matmul for cache-sized tiles, with bias and ReLU in its epilogue.
 
 use super::matrix::Aligned;
-use super::{Isa, Matrix, Scratch, Simd, dispatch, padded};
+use super::{Isa, Matrix, Scratch, Simd, add_scaled, dispatch, padded};
 
 /// Rows of the register tile. With four vectors across, it fills 24 of 32 registers; with two, 12 of 16.
 const TILE_ROWS: usize = 6;
@@ -18,16 +18,29 @@ pub(crate) struct Packed {
 
 impl Packed {
     pub(crate) fn new(isa: Isa, matrix: Matrix) -> Self {
-        let panel = dispatch!(isa, |simd| panel_width(simd));
-        let (depth, columns) = (matrix.rows, padded(matrix.columns));
-        let mut data = Aligned::zeros(depth * columns);
+        Self::from_fn(isa, matrix.rows, matrix.columns, |row, column| matrix.at(row, column))
+    }
+
+    pub(crate) fn from_fn(isa: Isa, depth: usize, columns: usize, at: impl Fn(usize, usize) -> f32) -> Self {
+        let (panel, width) = (dispatch!(isa, |simd| panel_width(simd)), padded(columns));
+        let mut data = Aligned::zeros(depth * width);
         for (index, values) in data.values_mut().chunks_mut(depth * panel).enumerate() {
             let first = index * panel;
-            for (row, values) in values.chunks_exact_mut(panel.min(columns - first)).enumerate() {
-                for (value, column) in values.iter_mut().zip(first..matrix.columns) {
-                    *value = matrix.at(row, column);
+            for (row, values) in values.chunks_exact_mut(panel.min(width - first)).enumerate() {
+                for (value, column) in values.iter_mut().zip(first..columns) {
+                    *value = at(row, column);
                 }
             }
+        }
+        Self { data, depth, columns: width, panel }
+    }
+
+    /// The weighted sum of one or more matrices of the same shape.
+    pub(crate) fn combination(isa: Isa, terms: &[(f32, &Self)]) -> Self {
+        let Self { depth, columns, panel, .. } = *terms[0].1;
+        let mut data = Aligned::zeros(depth * columns);
+        for (factor, term) in terms {
+            add_scaled(isa, data.values_mut(), *factor, term.data.values());
         }
         Self { data, depth, columns, panel }
     }

@@ -1,5 +1,10 @@
 //! Strided views, and the padded, aligned matrices that kernels work in.
 
+use std::ops::Range;
+use std::slice::ChunksMut;
+
+use crate::size::resident;
+
 /// Floats in a cache line, and in the widest vector.
 pub(crate) const PAD: usize = 16;
 
@@ -52,7 +57,7 @@ impl Aligned {
     }
 
     pub(super) fn bytes(len: usize) -> usize {
-        (len + PAD) * size_of::<f32>()
+        resident((len + PAD) * size_of::<f32>())
     }
 
     #[inline(always)]
@@ -104,10 +109,25 @@ impl Scratch {
         (columns.div_ceil(PAD) | 1) * PAD
     }
 
+    /// Uses only the first of the columns that it was made with.
+    pub(crate) fn set_columns(&mut self, columns: usize) {
+        assert!(columns <= self.stride, "scratch: {columns} columns in rows of {}", self.stride);
+        self.columns = columns;
+    }
+
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Matrix<'_> {
+        let data = &self.data.values()[rows.start * self.stride..rows.end * self.stride];
+        Matrix { data, rows: rows.len(), columns: self.columns, row_stride: self.stride, column_stride: 1 }
+    }
+
     /// The first `rows` rows.
     pub(crate) fn top(&self, rows: usize) -> Matrix<'_> {
-        let data = &self.data.values()[..rows * self.stride];
-        Matrix { data, rows, columns: self.columns, row_stride: self.stride, column_stride: 1 }
+        self.rows(0..rows)
+    }
+
+    /// Each run of `rows` rows, evenly spaced within its slice.
+    pub(crate) fn row_groups_mut(&mut self, rows: usize) -> ChunksMut<'_, f32> {
+        self.data.values_mut().chunks_mut(rows * self.stride)
     }
 
     pub(crate) fn all(&self) -> Matrix<'_> {

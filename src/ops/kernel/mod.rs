@@ -11,7 +11,7 @@ mod rows;
 mod simd;
 mod workers;
 
-pub(crate) use flex::{Dense, to_flex};
+pub(crate) use flex::{Dense, overwrite, to_flex};
 pub(crate) use isa::{Isa, dispatch};
 pub(crate) use matmul::{Packed, Start, matmul};
 pub(crate) use matrix::{Matrix, PAD, Scratch, padded};

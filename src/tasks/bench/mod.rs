@@ -21,8 +21,11 @@ use crate::train::Workload;
 /// Where `plain` cannot hold the batch, it is compared on one that takes at most this, to keep it quick.
 const COMPARISON_BYTES: usize = 2048 * MIB;
 
+const USUAL_CHUNKS: [usize; 4] = [1, 4, 16, 64];
+
 pub(crate) struct Sweep {
     pub(crate) strategies: Vec<Strategy>,
+    /// Empty for [`USUAL_CHUNKS`] and the one that `fused` prefers.
     pub(crate) chunks: Vec<usize>,
     /// Timed steps of each variant, after one to warm up.
     pub(crate) runs: usize,
@@ -70,13 +73,14 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
     let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
     let (source, request) = (subject.source()?, subject.config.request());
     let (batch, workload) = (source.batch(), Workload::new(&subject.config, &*source, subject.work()));
-    let (threads, input) = (request.most_threads(), workload.shape(batch));
+    let (threads, input) = (request.most_threads(), workload.input_shape());
     let mut runner = Runner { sweep, threads, folder: folder.path(), rows: Vec::new() };
 
     if !runner.sweep_batch(subject, &workload)? {
         let limit = COMPARISON_BYTES.min(request.available.unwrap_or(usize::MAX) / 2);
-        let fits =
-            |&smaller: &usize| workload.peak_bytes(&Plan::lean(Strategy::Plain, smaller, threads)) <= limit;
+        let fits = |&smaller: &usize| {
+            workload.peak_bytes(&Plan::lean(Strategy::Plain, smaller * workload.slices(), threads)) <= limit
+        };
         match (0..batch.next_power_of_two().ilog2()).rev().map(|power| 1 << power).find(fits) {
             Some(smaller) => {
                 let mut subject = subject.clone();
@@ -113,8 +117,10 @@ struct Runner<'a> {
 impl Runner<'_> {
     /// Adds the rows of one batch size, and returns whether `plain` ran.
     fn sweep_batch(&mut self, subject: &Subject, workload: &Workload) -> Result<bool> {
-        let batch = workload.samples();
-        let mut chunks: Vec<_> = self.sweep.chunks.iter().map(|&chunk| chunk.min(batch)).collect();
+        let (units, batch) = (workload.units(), workload.input_shape()[0]);
+        let usual = [&USUAL_CHUNKS[..], &[workload.pace(Strategy::Fused).preferred_chunk]].concat();
+        let chunks = if self.sweep.chunks.is_empty() { &usual } else { &self.sweep.chunks };
+        let mut chunks: Vec<_> = chunks.iter().map(|&chunk| chunk.min(units)).collect();
         chunks.sort_unstable();
         chunks.dedup();
         let chunked = [Strategy::Chunked, Strategy::Fused]
@@ -124,7 +130,7 @@ impl Runner<'_> {
 
         let mut reference: Option<(Strategy, PathBuf)> = None;
         // `plain` runs for its gradient even when its row was not asked for.
-        for (strategy, chunk) in [(Strategy::Plain, batch)].into_iter().chain(others) {
+        for (strategy, chunk) in [(Strategy::Plain, units)].into_iter().chain(others) {
             let mut variant = subject.clone();
             variant.config.threads = Some(self.threads);
             variant.config.memory =

@@ -77,13 +77,13 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
     let seconds = plan.run(|| match subject.work() {
         Work::Infer(part) => {
             let mut evaluator = Evaluator::open(config, source, plan)?;
-            let mut keep = |outputs: &[f32]| {
+            let mut keep = |_, outputs: &[f32]| {
                 outputs.iter().try_for_each(|&value| file.append(&f64::from(value).to_ne_bytes()))
             };
             evaluator.run(part, &mut keep)?;
-            time(runs, |_| evaluator.run(part, &mut |_| Ok(())))
+            time(runs, |_| evaluator.run(part, &mut |_, _| Ok(())))
         }
-        Work::Train => {
+        Work::Train | Work::Score => {
             let mut session = Session::open(config, source, plan)?;
             session.step(1, &mut |model, outcome| {
                 let mut gradients =

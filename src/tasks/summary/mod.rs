@@ -83,11 +83,11 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
             (request.unlimited().plan(&workload)?, false)
         }
     };
-    let plain_plan = Plan { strategy: Strategy::Plain, chunk: source.batch(), kept_chunks: 0, ..plan };
+    let plain_plan = Plan { strategy: Strategy::Plain, chunk: workload.units(), kept_chunks: 0, ..plan };
     let (forecast, plain) = (workload.forecast(&plan), workload.forecast(&plain_plan));
     let mut summary = Summary {
         model: config.model.kind,
-        input: workload.shape(source.batch()),
+        input: workload.input_shape(),
         inference: subject.inference,
         parameters: workload.parameters(),
         chosen: Variant::new(plan, &forecast),
@@ -111,9 +111,9 @@ fn run_once(subject: &Subject, source: Box<dyn Source>, plan: Plan) -> Result<us
     let mut config = subject.config.clone();
     match subject.work() {
         Work::Infer(part) => {
-            plan.run(|| Evaluator::open(&config, source, plan)?.run(part, &mut |_| Ok(())))?
+            plan.run(|| Evaluator::open(&config, source, plan)?.run(part, &mut |_, _| Ok(())))?
         }
-        Work::Train => {
+        Work::Train | Work::Score => {
             config.train = config.train.for_one_step();
             let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
             let destination = Destination::Named { path: folder.path().into(), overwrite: false };
@@ -155,7 +155,7 @@ impl Layer {
         let trained = if subject.inference { 0 } else { plain.parameters };
         Self {
             name: plain.name.clone(),
-            shape: plain.shape.clone(),
+            shape: subject.config.data.preparation.layout().outer_batch(&plain.shape),
             parameters: plain.parameters,
             weight_bytes: plain.parameters * FLOAT,
             gradient_bytes: trained * FLOAT + ParameterGradients::bytes(trained),

@@ -1,0 +1,198 @@
+//! A scan seen from above: its points sorted into square cells, so that any part can be cut out.
+//!
+//! A position is a whole cell and an f32 within it, which is as precise at map coordinates as at the origin.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+
+use rayon::prelude::*;
+
+use super::survey::DistinctCount;
+use super::thin::ANCHOR_OFFSET;
+use crate::error::{Error, Result};
+use crate::formats::BUFFER_BYTES;
+use crate::formats::scan::{Facts, MOST_CLASS, ScanFile};
+use crate::random::mix;
+use crate::size::{grouped, resident};
+
+/// Indices are 32 bits.
+const MOST_POINTS: usize = 4_000_000_000;
+/// From the first point, in cells.
+const FARTHEST: f64 = 1e9;
+/// The side of the squares whose count tells how sparse a tile is, in cells.
+pub(crate) const SQUARE: i32 = 32;
+pub(crate) const NO_CLASS: i16 = -1;
+
+#[derive(Clone, Copy)]
+pub(crate) struct TilePoint {
+    /// Along y, then x.
+    cell: [i32; 2],
+    within: [f32; 2],
+    /// In cells, above the first point.
+    pub(crate) height: f32,
+    /// Among the file's usable points.
+    pub(crate) index: u32,
+    pub(crate) intensity: f32,
+    pub(crate) class: i16,
+    pub(crate) returns: [u8; 2],
+}
+
+impl TilePoint {
+    /// In cells, along y and x.
+    pub(crate) fn place(&self) -> [f64; 2] {
+        [0, 1].map(|axis| f64::from(self.cell[axis]) + f64::from(self.within[axis]))
+    }
+}
+
+/// One that holds points.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell {
+    pub(crate) place: [i32; 2],
+    first_point: u32,
+}
+
+/// Shows `visit` each point of a file in the cells' frame.
+fn read(file: &ScanFile, cell: f64, mut visit: impl FnMut(TilePoint)) -> Result<Facts> {
+    let (mut anchor, mut index, mut problem) = (None, 0, None);
+    let facts = file.read(|point| {
+        let (anchor, attributes) = (*anchor.get_or_insert(point.position), point.attributes);
+        let [y, x, height] = [1, 0, 2].map(|axis| (point.position[axis] - anchor[axis]) / cell);
+        if [y, x, height].iter().any(|place| place.abs() > FARTHEST) {
+            problem = Some(format!(
+                "it has points both at {anchor:?} and at {:?}; remove the strays",
+                point.position
+            ));
+        }
+        let class = attributes.class.filter(|&class| class >= 0.0).unwrap_or(NO_CLASS.into());
+        if class.fract() != 0.0 || class > MOST_CLASS.into() {
+            problem = Some(format!("it has the class {class}; expected whole numbers up to {MOST_CLASS}"));
+        }
+        let place = [y, x].map(|place| place + ANCHOR_OFFSET);
+        visit(TilePoint {
+            cell: place.map(|place| place.floor() as i32),
+            within: place.map(|place| (place - place.floor()) as f32),
+            height: height as f32,
+            index,
+            intensity: if attributes.intensity.is_finite() { attributes.intensity } else { 0.0 },
+            class: class as i16,
+            returns: attributes.returns,
+        });
+        index = index.wrapping_add(1);
+    })?;
+    if facts.points > MOST_POINTS {
+        problem = Some(format!("it has over {} points; split it", grouped(MOST_POINTS)));
+    }
+    problem.map_or(Ok(facts), |problem| Err(Error::file(&file.path, problem)))
+}
+
+/// A first pass in constant memory, so that a tile's cost is known before it is loaded.
+#[derive(Clone)]
+pub(crate) struct TileSurvey {
+    pub(crate) file: ScanFile,
+    pub(crate) facts: Facts,
+    /// The side of a cell, in the scan's units.
+    cell: f64,
+    /// No fewer than there are, and a few percent more at most.
+    pub(crate) cells: usize,
+    /// Likewise, of [`SQUARE`]s.
+    pub(crate) squares: usize,
+    /// The points of each class.
+    pub(crate) classes: BTreeMap<i16, usize>,
+    pub(crate) has_intensity: bool,
+    pub(crate) has_returns: bool,
+}
+
+impl TileSurvey {
+    pub(crate) fn of(file: ScanFile, cell: f64) -> Result<Self> {
+        let (mut cells, mut squares, mut classes) =
+            (DistinctCount::new(), DistinctCount::new(), BTreeMap::new());
+        let (mut has_intensity, mut has_returns) = (false, false);
+        let name = |[y, x]: [i32; 2]| mix(u64::from(y as u32) << 32 | u64::from(x as u32));
+        let facts = read(&file, cell, |point| {
+            cells.add(name(point.cell));
+            squares.add(name(point.cell.map(|place| place.div_euclid(SQUARE))));
+            *classes.entry(point.class).or_insert(0) += 1;
+            has_intensity |= point.intensity != 0.0;
+            has_returns |= point.returns[1] != 0;
+        })?;
+        classes.remove(&NO_CLASS);
+        let [cells, squares] = [cells, squares].map(|count| count.upper_bound().min(facts.points));
+        Ok(Self { file, facts, cell, cells, squares, classes, has_intensity, has_returns })
+    }
+
+    /// Of the loaded tile.
+    pub(crate) fn bytes(&self) -> usize {
+        resident(self.facts.points * size_of::<TilePoint>()) + resident(self.cells * size_of::<Cell>())
+    }
+
+    /// What loading holds besides.
+    pub(crate) fn reading_bytes(&self) -> usize {
+        BUFFER_BYTES + self.facts.reading_bytes
+    }
+
+    pub(crate) fn load(&self) -> Result<Tile> {
+        let mut points = Vec::with_capacity(self.facts.points);
+        read(&self.file, self.cell, |point| points.push(point))?;
+        if points.len() != self.facts.points {
+            return Err(Error::file(&self.file.path, "the file has changed while in use; start again"));
+        }
+        points.par_sort_unstable_by_key(|point| (point.cell, point.index));
+        let mut cells = Vec::<Cell>::with_capacity(self.cells);
+        for (point, first_point) in points.iter().zip(0..) {
+            if cells.last().is_none_or(|last| last.place != point.cell) {
+                cells.push(Cell { place: point.cell, first_point });
+            }
+        }
+        Ok(Tile { points, cells })
+    }
+}
+
+/// Both lists are sorted by row of cells, then by column.
+pub(crate) struct Tile {
+    pub(crate) points: Vec<TilePoint>,
+    pub(crate) cells: Vec<Cell>,
+}
+
+/// A square of a tile, in cells.
+#[derive(Clone, Copy)]
+pub(crate) struct Square {
+    pub(crate) centre: [f64; 2],
+    pub(crate) side: f64,
+    /// The square's own two axes, as unit vectors in the tile.
+    pub(crate) axes: [[f64; 2]; 2],
+}
+
+impl Tile {
+    /// The indices of a cell's points.
+    pub(crate) fn points_of(&self, cell: usize) -> Range<usize> {
+        self.cells[cell].first_point as usize
+            ..self.cells.get(cell + 1).map_or(self.points.len(), |next| next.first_point as usize)
+    }
+
+    /// The indices of the cells in a rectangle.
+    pub(crate) fn cells_in(&self, [rows, columns]: [RangeInclusive<i32>; 2]) -> impl Iterator<Item = usize> {
+        rows.flat_map(move |row| {
+            let first = self.cells.partition_point(|cell| cell.place < [row, *columns.start()]);
+            first..first + self.cells[first..].partition_point(|cell| cell.place <= [row, *columns.end()])
+        })
+    }
+
+    /// Shows `visit` each point of `square`: its cell, its index, and its place from 0 to 1 on the square's axes.
+    pub(crate) fn for_each_in(&self, square: &Square, mut visit: impl FnMut(usize, usize, [f32; 2])) {
+        let Square { centre, side, axes } = *square;
+        let around = |axis: usize| {
+            let reach = side / 2.0 * (axes[0][axis].abs() + axes[1][axis].abs());
+            (centre[axis] - reach).floor() as i32..=(centre[axis] + reach).floor() as i32
+        };
+        for cell in self.cells_in([0, 1].map(around)) {
+            for index in self.points_of(cell) {
+                let [y, x] = self.points[index].place();
+                let place =
+                    axes.map(|axis| (axis[0] * (y - centre[0]) + axis[1] * (x - centre[1])) / side + 0.5);
+                if place.iter().all(|place| (0.0..1.0).contains(place)) {
+                    visit(cell, index, place.map(|place| place as f32));
+                }
+            }
+        }
+    }
+}

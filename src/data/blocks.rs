@@ -1,0 +1,293 @@
+//! Blocks of points with their features and labels, as a segmentation network takes them.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Piece;
+use super::tiles::{Cutter, random_square};
+use crate::cloud::{GROUNDS, RASTER_BYTES, SQUARE, Square, Tile, TileSurvey, ground_bytes, grounds};
+use crate::error::{Error, Result};
+use crate::formats::scan::ScanFile;
+use crate::random::Key;
+use crate::settings::Choice;
+use crate::size::{counted, grouped};
+
+/// With fewer points in an average block, the block is not in the scan's units.
+const FEWEST_POINTS: usize = 8;
+/// In LAS, "unassigned".
+const UNASSIGNED: i16 = 1;
+
+/// What a point may carry besides its position and its heights above the ground.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Feature {
+    Intensity,
+    Returns,
+}
+
+impl Choice for Feature {
+    const ALL: &[Self] = &[Self::Intensity, Self::Returns];
+
+    fn name(self) -> &'static str {
+        ["intensity", "returns"][self as usize]
+    }
+}
+
+impl Feature {
+    fn is_in(self, survey: &TileSurvey) -> bool {
+        [survey.has_intensity, survey.has_returns][self as usize]
+    }
+}
+
+/// What goes into a model and what comes out.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Vocabulary {
+    /// The codes that files use.
+    pub(crate) classes: Vec<i16>,
+    pub(crate) features: Vec<Feature>,
+}
+
+impl Vocabulary {
+    /// All that these tiles have. LAS's "unassigned" is a class only where there is just one other.
+    pub(super) fn of(surveys: &[TileSurvey]) -> Self {
+        let mut classes: Vec<_> = class_counts(surveys).into_keys().collect();
+        if classes.len() > 2 && surveys.iter().any(|survey| survey.facts.is_las) {
+            classes.retain(|&class| class != UNASSIGNED);
+        }
+        let features =
+            Feature::ALL.iter().copied().filter(|feature| surveys.iter().all(|survey| feature.is_in(survey)));
+        Self { classes, features: features.collect() }
+    }
+
+    /// The values of a point.
+    pub(crate) fn width(&self) -> usize {
+        3 + GROUNDS + self.features.iter().map(|&feature| [1, 3][feature as usize]).sum::<usize>()
+    }
+
+    pub(crate) fn label(&self, class: i16) -> Option<usize> {
+        self.classes.iter().position(|&known| known == class)
+    }
+}
+
+fn class_counts(surveys: &[TileSurvey]) -> BTreeMap<i16, usize> {
+    let mut counts = BTreeMap::new();
+    surveys
+        .iter()
+        .flat_map(|survey| &survey.classes)
+        .for_each(|(class, count)| *counts.entry(*class).or_insert(0) += count);
+    counts
+}
+
+/// Whether a tile has labels at all: many a LAS file calls every point unassigned.
+pub(crate) fn check_labelled(survey: &TileSurvey) -> Result<()> {
+    if survey.classes.keys().any(|&class| class != UNASSIGNED || !survey.facts.is_las) {
+        return Ok(());
+    }
+    let problem = match survey.facts.is_las {
+        true => "it has no labels: every point is of class 0 or 1",
+        false => {
+            "it has no labels: expected a vertex property `label`, `class` or `classification`, of 0 or more"
+        }
+    };
+    Err(Error::file(&survey.file.path, format_args!("{problem}; use classified tiles")))
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Blocks {
+    /// In a sample. A block with more is thinned, and one with fewer repeats some.
+    pub(crate) points: usize,
+    /// A block's side and height, in the scan's units.
+    pub(crate) block: f64,
+    #[serde(skip)]
+    pub(crate) vocabulary: Vocabulary,
+}
+
+pub(super) type Grounds = Vec<[f32; GROUNDS]>;
+
+impl Blocks {
+    /// Refuses a tile that is plainly in other units than the block.
+    pub(crate) fn survey(&self, file: ScanFile) -> Result<TileSurvey> {
+        let survey = TileSurvey::of(file, self.block / f64::from(SQUARE))?;
+        let points = survey.facts.points;
+        let problem = match points {
+            ..1000 => return Ok(survey),
+            _ if points < FEWEST_POINTS * survey.squares => {
+                format!("a block holds under {FEWEST_POINTS} of its points")
+            }
+            _ if survey.cells < 8 => "all of it lies in a speck of one block".into(),
+            _ => return Ok(survey),
+        };
+        let advice = "data.block is in the scan's units, which must be the same on all axes, with z up";
+        Err(Error::file(
+            &survey.file.path,
+            format_args!("with a side of {}, {problem}; {advice}", self.block),
+        ))
+    }
+
+    pub(crate) fn check_features(&self, survey: &TileSurvey) -> Result<()> {
+        match self.vocabulary.features.iter().find(|feature| !feature.is_in(survey)) {
+            Some(feature) => Err(Error::file(
+                &survey.file.path,
+                format_args!(
+                    "it has no {}, which the model takes; use a model trained without that in model.features",
+                    feature.name()
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Shows `visit` each slot of a sample with its cell, its point and its place in the square.
+    ///
+    /// The square's points are dealt into `parts`. Those of `part` fill the slots at even steps, shifted by
+    /// `phase` from 0 to 1. Since they are sorted by cell, that thins or repeats them evenly.
+    pub(super) fn for_each_slot(
+        &self,
+        tile: &Tile,
+        square: &Square,
+        [part, parts]: [usize; 2],
+        phase: f32,
+        mut visit: impl FnMut(usize, usize, usize, [f32; 2]),
+    ) {
+        let count = (count_points(tile, square) + parts - 1 - part) / parts;
+        let (shift, mut seen, mut slot) = ((phase * count as f32) as usize % count.max(1), 0, 0);
+        tile.for_each_in(square, |cell, point, place| {
+            if seen % parts == part {
+                let end = ((seen / parts + 1) * self.points + shift) / count;
+                (slot..end).for_each(|slot| visit(slot, cell, point, place));
+                slot = end;
+            }
+            seen += 1;
+        });
+    }
+
+    /// A point's position in the unit cube (up, then the square's axes), its heights, and its features.
+    pub(super) fn describe(
+        &self,
+        tile: &Tile,
+        grounds: &Grounds,
+        cell: usize,
+        point: usize,
+        place: [f32; 2],
+        values: &mut [f32],
+    ) {
+        let (point, grounds) = (&tile.points[point], grounds[cell]);
+        let mut values = values.iter_mut();
+        let mut put = |value: f32| *values.next().expect("a point's width") = value;
+        put(((point.height - grounds[GROUNDS - 1] + 0.5) / SQUARE as f32).min(1.0));
+        place.into_iter().for_each(&mut put);
+        // A logarithm keeps both a kerb and a tree within a small range.
+        grounds.into_iter().for_each(|ground| put((8.0 * (point.height - ground)).max(0.0).ln_1p() / 2.0));
+        let [number, of] = point.returns;
+        for feature in &self.vocabulary.features {
+            match feature {
+                Feature::Intensity => put(point.intensity.abs().ln_1p().copysign(point.intensity)),
+                Feature::Returns => {
+                    [f32::from(number <= 1), f32::from(number >= of), f32::from(of.max(1)).ln()]
+                        .into_iter()
+                        .for_each(&mut put)
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn count_points(tile: &Tile, square: &Square) -> usize {
+    let mut count = 0;
+    tile.for_each_in(square, |_, _, _| count += 1);
+    count
+}
+
+impl Cutter for Blocks {
+    /// With the points of the model's classes.
+    type Notes = (Grounds, Vec<u32>);
+
+    fn shapes(&self) -> Vec<Vec<usize>> {
+        vec![vec![self.points, self.vocabulary.width()], vec![self.points]]
+    }
+
+    fn points(&self) -> usize {
+        self.points
+    }
+
+    fn centres(&self, survey: &TileSurvey) -> usize {
+        self.vocabulary.classes.iter().filter_map(|class| survey.classes.get(class)).sum()
+    }
+
+    fn announce(&self, surveys: &[TileSurvey]) -> Result<()> {
+        let Vocabulary { classes, features } = &self.vocabulary;
+        for survey in surveys {
+            check_labelled(survey).and_then(|()| self.check_features(survey))?;
+            if self.centres(survey) == 0 {
+                let found: Vec<_> = survey.classes.keys().collect();
+                let problem =
+                    format!("its classes are {found:?}, none of which is in model.classes {classes:?}");
+                return Err(Error::file(
+                    &survey.file.path,
+                    format_args!("{problem}; leave it out, or change that key"),
+                ));
+            }
+        }
+        let counts = class_counts(surveys);
+        if let Some(absent) = classes.iter().find(|class| !counts.contains_key(class)) {
+            return Err(Error::Usage(format!(
+                "model.classes: no tile has a point of class {absent}; remove it, or add a tile with it"
+            )));
+        }
+        let list = |is_known: bool| {
+            let chosen = counts.iter().filter(|(class, _)| classes.contains(class) == is_known);
+            chosen.map(|(class, &count)| format!("{class} ({})", grouped(count))).collect::<Vec<_>>()
+        };
+        let features: String = features.iter().map(|feature| format!(", {}", feature.name())).collect();
+        log::info!(
+            "data: inputs are position, height above the local ground{features}; classes are {}",
+            list(true).join(", ")
+        );
+        if let ignored @ [_, ..] = &list(false)[..] {
+            log::info!(
+                "data: {} not in model.classes, and not learnt: {}",
+                counted(ignored.len(), "label"),
+                ignored.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    fn notes(&self, tile: &Tile) -> Self::Notes {
+        let labelled =
+            || (0..).zip(&tile.points).filter(|(_, point)| self.vocabulary.label(point.class).is_some());
+        let mut centres = Vec::with_capacity(labelled().count());
+        centres.extend(labelled().map(|(index, _)| index));
+        (grounds(tile), centres)
+    }
+
+    fn notes_bytes(&self, survey: &TileSurvey) -> [usize; 2] {
+        [ground_bytes(survey) + crate::size::resident(self.centres(survey) * size_of::<u32>()), RASTER_BYTES]
+    }
+
+    fn cut(
+        &self,
+        tile: &Tile,
+        (grounds, centres): &Self::Notes,
+        key: Key,
+        piece: &Piece,
+        values: &mut [f32],
+    ) {
+        let centre = &tile.points[centres[key.with_name("centre").below(centres.len())] as usize];
+        let (square, width) = (random_square(centre.place(), SQUARE.into(), key), self.vocabulary.width());
+        self.for_each_slot(
+            tile,
+            &square,
+            [0, 1],
+            key.with_name("phase").unit(),
+            |slot, cell, point, place| match piece.array {
+                0 => self.describe(tile, grounds, cell, point, place, &mut values[slot * width..][..width]),
+                _ => {
+                    values[slot] =
+                        self.vocabulary.label(tile.points[point].class).map_or(-1.0, |label| label as f32)
+                }
+            },
+        );
+    }
+}

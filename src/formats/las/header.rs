@@ -1,0 +1,186 @@
+//! A LAS file's header and the list of its variable-length records, by the ASPRS specification 1.4.
+
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+
+use laz::LazVlr;
+
+/// Where the header's fields stand.
+pub(super) mod at {
+    pub(crate) const POINTS_START: usize = 96;
+    pub(crate) const RECORDS: usize = 100;
+    pub(crate) const FORMAT: usize = 104;
+    pub(crate) const WAVEFORMS_START: usize = 227;
+    pub(crate) const EXTENDED_START: usize = 235;
+    pub(crate) const EXTENDED_RECORDS: usize = 243;
+}
+
+/// The header's length in versions 1.0 to 1.4.
+const HEADER_BYTES: [usize; 5] = [227, 227, 227, 235, 375];
+/// A point's length in formats 0 to 10, without extra bytes.
+const POINT_BYTES: [usize; 11] = [20, 28, 26, 34, 57, 63, 30, 36, 38, 59, 67];
+/// The bits of the format's byte that LASzip sets.
+const COMPRESSED: u8 = 0xc0;
+pub(super) const RECORD_HEADER: u64 = 54;
+const EXTENDED_RECORD_HEADER: u64 = 60;
+const MOST_RECORDS: u32 = 100_000;
+
+/// A variable-length record, its own header included.
+pub(super) struct Record {
+    pub(super) bytes: Range<u64>,
+    /// It describes how these very points are compressed, and would be wrong for others.
+    pub(super) is_about_compression: bool,
+    is_laszip: bool,
+}
+
+pub(super) struct Header {
+    pub(super) bytes: Vec<u8>,
+    pub(super) format: u8,
+    pub(super) point_bytes: usize,
+    pub(super) points: u64,
+    pub(super) points_start: u64,
+    pub(super) scale: [f64; 3],
+    pub(super) offset: [f64; 3],
+    /// The greatest and the least value on each axis.
+    pub(super) bounds: [[f64; 2]; 3],
+    pub(super) records: Vec<Record>,
+    /// What follows the points: extended records, or the waveforms of version 1.3.
+    pub(super) trailers: Vec<Record>,
+    pub(super) waveforms_start: Option<u64>,
+    pub(super) compression: Option<LazVlr>,
+}
+
+pub(super) fn invalid(problem: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem.into())
+}
+
+pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    *bytes[at..].first_chunk().expect("the length was checked")
+}
+
+pub(super) fn read_at(input: &mut (impl Read + Seek), start: u64, len: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    input.seek(SeekFrom::Start(start)).and_then(|_| input.read_exact(&mut bytes)).map(|()| bytes)
+}
+
+impl Header {
+    pub(super) fn read(input: &mut (impl Read + Seek), length: u64) -> io::Result<Self> {
+        let start = read_at(input, 0, HEADER_BYTES[0])?;
+        let ([major, minor], len) = (field(&start, 24), usize::from(u16::from_le_bytes(field(&start, 94))));
+        let Some(&least) = HEADER_BYTES.get(usize::from(minor)).filter(|_| major == 1) else {
+            return Err(invalid(format!("it is LAS {major}.{minor}; expected 1.0 to 1.4")));
+        };
+        // Some writers of 1.3 leave out the waveforms' field.
+        if len < least && (minor, len) != (3, HEADER_BYTES[0]) {
+            return Err(invalid(format!("its header has {len} bytes; LAS 1.{minor} needs {least}")));
+        }
+        let bytes = read_at(input, 0, len)?;
+        let word = |at| u32::from_le_bytes(field(&bytes, at));
+        let long = |at: usize| (at + 8 <= least.min(len)).then(|| u64::from_le_bytes(field(&bytes, at)));
+        let real = |at: usize, index: usize| f64::from_le_bytes(field(&bytes, at + 8 * index));
+
+        let (format, point_bytes) =
+            (bytes[at::FORMAT] & !COMPRESSED, usize::from(u16::from_le_bytes(field(&bytes, 105))));
+        if POINT_BYTES.get(usize::from(format)).is_none_or(|&least| point_bytes < least) {
+            return Err(invalid(format!(
+                "its points have format {format} and {point_bytes} bytes, which LAS does not define"
+            )));
+        }
+        let [scale, offset] = [131, 155].map(|at| [0, 1, 2].map(|axis| real(at, axis)));
+        if scale.iter().any(|scale| !scale.is_normal()) || offset.iter().any(|offset| !offset.is_finite()) {
+            return Err(invalid(format!("its header has the scale {scale:?} and the offset {offset:?}")));
+        }
+        let points_start = u64::from(word(at::POINTS_START));
+        if points_start > length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let records = list_records(input, len as u64..points_start, word(at::RECORDS), RECORD_HEADER)?;
+        let waveforms_start =
+            long(at::WAVEFORMS_START).filter(|start| (points_start..length).contains(start));
+        let trailers = match long(at::EXTENDED_START).filter(|_| word(at::EXTENDED_RECORDS) > 0) {
+            Some(start) => {
+                list_records(input, start..length, word(at::EXTENDED_RECORDS), EXTENDED_RECORD_HEADER)?
+            }
+            None => Vec::from_iter(waveforms_start.map(|start| Record {
+                bytes: start..length,
+                is_about_compression: false,
+                is_laszip: false,
+            })),
+        };
+        let compression = match records.iter().find(|record| record.is_laszip) {
+            _ if bytes[at::FORMAT] & COMPRESSED == 0 => None,
+            None => {
+                return Err(invalid("its points are compressed, but the record that says how is missing"));
+            }
+            Some(Record { bytes, .. }) => {
+                let text = read_at(
+                    input,
+                    bytes.start + RECORD_HEADER,
+                    (bytes.end - bytes.start - RECORD_HEADER) as usize,
+                )?;
+                let found =
+                    LazVlr::from_buffer(text).ok().filter(|found| found.items_size() == point_bytes as u64);
+                Some(found.ok_or_else(|| invalid("its LASzip record does not describe its points"))?)
+            }
+        };
+        Ok(Self {
+            points: long(247).filter(|&points| points > 0).unwrap_or(word(107).into()),
+            bounds: [0, 1, 2].map(|axis| [real(179, 2 * axis), real(179, 2 * axis + 1)]),
+            format,
+            point_bytes,
+            points_start,
+            scale,
+            offset,
+            records,
+            trailers,
+            waveforms_start,
+            compression,
+            bytes,
+        })
+    }
+
+    pub(super) fn has_extended_records(&self) -> bool {
+        self.bytes[25] >= 4
+    }
+
+    pub(super) fn extra_bytes(&self) -> u16 {
+        (self.point_bytes - POINT_BYTES[usize::from(self.format)]) as u16
+    }
+
+    /// The byte of a point that holds its class, and the class's bits in it. The others are flags.
+    pub(super) fn class_field(&self) -> (usize, u8) {
+        if self.format < 6 { (15, 0x1f) } else { (16, 0xff) }
+    }
+}
+
+fn list_records(
+    input: &mut (impl Read + Seek),
+    room: Range<u64>,
+    count: u32,
+    header: u64,
+) -> io::Result<Vec<Record>> {
+    let overrun =
+        || invalid(format!("its {count} variable-length records do not fit where its header puts them"));
+    if count > MOST_RECORDS || room.start > room.end {
+        return Err(overrun());
+    }
+    let (mut records, mut start) = (Vec::new(), room.start);
+    for _ in 0..count {
+        let bytes = read_at(input, start, header as usize)?;
+        let len = match header {
+            RECORD_HEADER => u16::from_le_bytes(field(&bytes, 20)).into(),
+            _ => u64::from_le_bytes(field(&bytes, 20)),
+        };
+        let end = (start + header).checked_add(len).filter(|&end| end <= room.end).ok_or_else(overrun)?;
+        let user = bytes[2..18].split(|&byte| byte == 0).next().unwrap_or_default();
+        let is_laszip =
+            user == LazVlr::USER_ID.as_bytes() && u16::from_le_bytes(field(&bytes, 18)) == LazVlr::RECORD_ID;
+        records.push(Record {
+            bytes: start..end,
+            is_about_compression: is_laszip || user == b"copc",
+            is_laszip,
+        });
+        start = end;
+    }
+    Ok(records)
+}

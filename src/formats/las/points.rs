@@ -1,0 +1,109 @@
+//! The points' records as bytes, whether the file is compressed or not.
+
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use laz::{LasZipDecompressor, LazItemType, LazVlr};
+
+use super::header::{Header, field, invalid, read_at};
+use crate::size::{KIB, MIB};
+
+const DAMAGED: &str = "its compressed points are damaged";
+/// LASzip's usual chunk, and ours.
+const CHUNK_POINTS: usize = 50_000;
+
+pub(super) enum Points<'a, R: Read + Seek> {
+    Plain(R),
+    Compressed(Box<LasZipDecompressor<'a, R>>),
+}
+
+/// What LASzip holds in either direction: its models, and the bytes of a chunk of so many points.
+pub(super) fn codec_bytes(header: &Header, chunk_bytes: Option<usize>) -> usize {
+    let chunk_bytes = chunk_bytes.unwrap_or(header.point_bytes * CHUNK_POINTS.min(header.points as usize));
+    2 * MIB + 16 * KIB * header.point_bytes + chunk_bytes
+}
+
+impl<'a, R: Read + Seek + Send + Sync + 'a> Points<'a, R> {
+    /// Also returns the bytes that reading will hold.
+    pub(super) fn new(mut input: R, header: &Header, length: u64) -> io::Result<(Self, usize)> {
+        let Some(compression) = header.compression.clone() else {
+            let end = header.trailers.first().map_or(length, |trailer| trailer.bytes.start);
+            let held = end.saturating_sub(header.points_start) / header.point_bytes as u64;
+            if held < header.points {
+                return Err(invalid(format!(
+                    "the file is cut off after {held} of its {} points",
+                    header.points
+                )));
+            }
+            return input.seek(SeekFrom::Start(header.points_start)).map(|_| (Self::Plain(input), 0));
+        };
+        let largest_chunk = check_chunks(&mut input, header, &compression, length)?;
+        input.seek(SeekFrom::Start(header.points_start))?;
+        let decompressor = guarded(|| {
+            LasZipDecompressor::new(input, compression).map_err(|error| invalid(error.to_string()))
+        })?;
+        Ok((Self::Compressed(Box::new(decompressor)), codec_bytes(header, Some(largest_chunk))))
+    }
+
+    pub(super) fn next(&mut self, record: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Plain(input) => input.read_exact(record),
+            Self::Compressed(decompressor) => guarded(|| decompressor.decompress_one(record)),
+        }
+    }
+}
+
+/// The decoder indexes its tables by what it decodes, and so may panic on damage.
+fn guarded<T>(decode: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(invalid(DAMAGED)))
+}
+
+/// Guards the decoder, which allocates whatever counts and lengths a file claims. Returns the most bytes
+/// that it will read ahead.
+fn check_chunks(
+    input: &mut (impl Read + Seek),
+    header: &Header,
+    compression: &LazVlr,
+    length: u64,
+) -> io::Result<usize> {
+    let mut described = Vec::new();
+    compression.write_to(&mut described)?;
+    // The first LASzip had no chunks.
+    if described[0] == 1 {
+        return Ok(0);
+    }
+    let mut offset_at = |start| read_at(input, start, 8).map(|bytes| i64::from_le_bytes(field(&bytes, 0)));
+    let table = match offset_at(header.points_start)? {
+        // A writer that could not seek has put it last.
+        ..=0 => offset_at(length - 8)?,
+        table => table,
+    };
+    let table =
+        u64::try_from(table).ok().filter(|&table| table <= length - 8).ok_or(ErrorKind::UnexpectedEof)?;
+    let chunks = u64::from(u32::from_le_bytes(field(&read_at(input, table, 8)?, 4)));
+    if table <= header.points_start || chunks > length / header.point_bytes as u64 + 1 {
+        return Err(invalid(DAMAGED));
+    }
+    let layers_of = |item: &laz::LazItem| match item.item_type() {
+        LazItemType::Point14 => 9,
+        LazItemType::RGB14 | LazItemType::WavePacket14 => 1,
+        LazItemType::RGBNIR14 => 2,
+        LazItemType::Byte14(bytes) => usize::from(bytes),
+        _ => 0,
+    };
+    let layers: usize = compression.items().iter().map(layers_of).sum();
+    let (mut start, mut points, mut largest) = (header.points_start + 8, 0, 0);
+    // A layered chunk is its first point, its count of points, each layer's length, and the layers.
+    while layers > 0 && points < header.points {
+        let words = read_at(input, start + header.point_bytes as u64, 4 * (1 + layers))?;
+        let mut words = words.as_chunks().0.iter().map(|word| u64::from(u32::from_le_bytes(*word)));
+        let (count, bytes) = (words.next().unwrap_or(0), words.sum::<u64>());
+        start += (header.point_bytes + 4 * (1 + layers)) as u64 + bytes;
+        (points, largest) = (points + count, largest.max(bytes));
+        let is_full = compression.uses_variable_size_chunks() || count == u64::from(compression.chunk_size());
+        if count == 0 || start > table || !(is_full || points >= header.points) {
+            return Err(invalid(DAMAGED));
+        }
+    }
+    Ok(largest as usize)
+}

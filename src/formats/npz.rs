@@ -1,0 +1,80 @@
+//! NumPy's `.npz`: a zip archive of `.npy` files, compressed or not.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::{NamedTempFile, TempPath};
+use zip::{CompressionMethod, ZipArchive};
+
+use super::BUFFER_BYTES;
+use super::npy::{HEADER_BYTES, NpyFile, Storage};
+use crate::error::{Error, Result};
+use crate::size::KIB;
+
+/// What checking or unpacking a member holds.
+pub(crate) const UNPACKING_BYTES: usize = 2 * BUFFER_BYTES + 128 * KIB;
+
+pub(crate) struct NpzFile {
+    path: PathBuf,
+    archive: ZipArchive<BufReader<File>>,
+}
+
+fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
+    Error::file(
+        path,
+        format_args!("this is not a whole .npz archive ({problem}); write it again with numpy.savez"),
+    )
+}
+
+impl NpzFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let archive =
+            ZipArchive::new(BufReader::new(super::open(path)?.0)).map_err(|error| damaged(path, error))?;
+        Ok(Self { path: path.into(), archive })
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").into()).collect()
+    }
+
+    /// Only its header is read. Its values can be read once it is [`unpack`](NpyFile::unpack)ed.
+    pub(crate) fn array(&mut self, name: &str) -> Result<Option<NpyFile>> {
+        let Some(index) = self.archive.index_for_name(&format!("{name}.npy")) else { return Ok(None) };
+        let member = self.archive.by_index(index).map_err(|error| damaged(&self.path, error))?;
+        let (length, mut start) = (member.size(), Vec::new());
+        member.take(HEADER_BYTES).read_to_end(&mut start).map_err(|error| damaged(&self.path, error))?;
+        let shown = PathBuf::from(format!("{}[{name}]", self.path.display()));
+        NpyFile::from_start(&shown, &start, length, Storage::Member { archive: self.path.clone(), index })
+            .map(Some)
+    }
+}
+
+/// Checks a member against its checksum. Returns where it starts in the archive, or, since compressed data
+/// cannot be read in any order, a temporary copy.
+pub(super) fn unpack(path: &Path, index: usize) -> Result<Result<u64, TempPath>> {
+    let mut file = NpzFile::open(path)?;
+    let mut member = file.archive.by_index(index).map_err(|error| damaged(path, error))?;
+    let start = member.data_start().filter(|_| member.compression() == CompressionMethod::Stored);
+    let no_room = |error: io::Error| {
+        let folder = std::env::temp_dir();
+        let advice = "set TMPDIR to a folder with room, or write the archive with numpy.savez";
+        Error::file(
+            path,
+            format_args!("cannot unpack it into {} ({}); {advice}", folder.display(), error.kind()),
+        )
+    };
+    let mut place = match start {
+        Some(start) => Ok(start),
+        None => Err(NamedTempFile::new().map_err(no_room)?),
+    };
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        crate::interrupt::check()?;
+        match (member.read(&mut buffer).map_err(|error| damaged(path, error))?, &mut place) {
+            (0, _) => return Ok(place.map_err(NamedTempFile::into_temp_path)),
+            (count, Err(copy)) => copy.write_all(&buffer[..count]).map_err(no_room)?,
+            (_, Ok(_)) => {}
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Convolutional models, each written once as a [`Design`].
+//!
+//! A design lists its units, and joins them through an [`Engine`]. One engine computes with tensors; the
+//! other runs the same code on paper for the memory forecast, so the two cannot drift apart.
+
+mod live;
+mod paper;
+mod unit;
+
+use std::ops::Range;
+
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+pub(super) use paper::{rehearse, rehearse_inference};
+use unit::Unit;
+pub(super) use unit::{Slab, UnitSpec};
+
+use super::state::{Layout, Slot, State, Twin};
+use super::{Architecture, Model, Part, Preview};
+use crate::chunk::{self, Flow, Outcome, Pass};
+use crate::data::{Batch, Preparation};
+use crate::error::Result;
+use crate::memory::plan::Strategy;
+use crate::ops::gate::Gated;
+use crate::random::{Key, Purpose};
+use live::Live;
+
+/// One pass over one chunk. A `Value` is points, images or grids, with channels last. Layers without
+/// parameters take the `name` that `summary` shows.
+pub(super) trait Engine {
+    type Value: Clone;
+    /// A sum over the chunk.
+    type Loss;
+    /// Why the pass ended early.
+    type Stop;
+
+    /// The chunk's depth slices, and how many a grid has.
+    fn slices(&self) -> (Range<usize>, usize);
+
+    /// The chunk's samples of an array: these depth slices of them, or all.
+    fn load(&mut self, array: usize, slices: Option<Range<usize>>) -> Result<Self::Value, Self::Stop>;
+
+    fn unit(
+        &mut self,
+        index: usize,
+        input: Self::Value,
+        slab: Option<&Slab>,
+    ) -> Result<Self::Value, Self::Stop>;
+
+    /// Units and losses take a unit's output as it is. Every other layer needs it activated first.
+    fn activate(&mut self, value: Self::Value) -> Self::Value;
+
+    /// The first three channels.
+    fn positions(&mut self, points: Self::Value) -> Self::Value;
+
+    fn voxelize(
+        &mut self,
+        name: &str,
+        features: Self::Value,
+        positions: Self::Value,
+        side: usize,
+    ) -> Self::Value;
+
+    fn devoxelize(&mut self, name: &str, grid: Self::Value, positions: Self::Value) -> Self::Value;
+
+    fn add(&mut self, name: &str, terms: [Self::Value; 2]) -> Self::Value;
+
+    /// Along the channels.
+    fn join(&mut self, name: &str, parts: Vec<Self::Value>) -> Self::Value;
+
+    fn squared_error(&mut self, output: Self::Value, target: Self::Value) -> Self::Loss;
+
+    /// A label of -1 adds nothing.
+    fn cross_entropy(&mut self, logits: Self::Value, labels: Self::Value) -> Self::Loss;
+}
+
+pub(super) trait Design: Architecture + Clone + 'static {
+    fn units(&self) -> Vec<UnitSpec>;
+
+    fn output<E: Engine>(&self, part: Part, engine: &mut E) -> Result<E::Value, E::Stop>;
+
+    fn loss<E: Engine>(&self, objective: usize, engine: &mut E) -> Result<E::Loss, E::Stop>;
+
+    /// How many terms of the whole batch the loss is the mean of.
+    fn terms(&self, batch: &mut Batch) -> Result<usize>;
+
+    fn preview(model: &Built<Self>, batch: Batch, preparation: &Preparation) -> Result<Preview>;
+}
+
+#[derive(Module, Debug)]
+pub(super) struct Network {
+    units: Vec<Unit>,
+}
+
+impl Network {
+    pub(super) fn new(design: &impl Design, seed: u64, device: &Device) -> Self {
+        let key = Key::new(seed, Purpose::Weights);
+        Self { units: design.units().into_iter().map(|spec| Unit::new(spec, key, device)).collect() }
+    }
+
+    /// All units in a row, in eval mode on the fused kernels.
+    pub(super) fn chain(&self, input: Tensor<5>) -> Tensor<5> {
+        let step =
+            |pass: &mut Pass, input: Gated, unit: &Unit| unit.forward(input, None, Strategy::Fused, pass);
+        Pass::eval(|pass| self.units.iter().try_fold(input.into(), |input, unit| step(pass, input, unit)))
+            .activate()
+    }
+}
+
+impl Twin for Network {
+    fn twin(&self, path: &[String]) -> (String, Layout) {
+        let spec = &self.units[path[1].parse::<usize>().expect("Burn names a list's items by number")].spec;
+        match (&path[2..], &spec.norm) {
+            ([_, tensor], Some((norm, _))) => (
+                format!("{norm}.{tensor}"),
+                if tensor == "num_batches_tracked" { Layout::Counter } else { Layout::Same },
+            ),
+            ([tensor], _) if tensor == "weight" => {
+                (format!("{}.weight", spec.name), Layout::Flat(spec.weight_shape()))
+            }
+            _ => (format!("{}.bias", spec.name), Layout::Same),
+        }
+    }
+}
+
+/// A design with its weights.
+pub(super) struct Built<D> {
+    pub(super) design: D,
+    network: Network,
+}
+
+impl<D: Design> Built<D> {
+    pub(super) fn boxed(design: &D, seed: u64, device: &Device) -> Box<dyn Model> {
+        Box::new(Self { design: design.clone(), network: Network::new(design, seed, device) })
+    }
+
+    /// A chunk's share of an objective's loss, as a function that the chunk engine can replay.
+    fn share<'a>(
+        &'a self,
+        objective: usize,
+        batch: &'a mut Batch,
+        strategy: Strategy,
+    ) -> Result<impl FnMut(&Network, Range<usize>, &mut Pass) -> Flow<Tensor<1>>> {
+        let terms = self.design.terms(batch)?.max(1) as f64;
+        Ok(move |network: &Network, chunk, pass: &mut Pass| {
+            Ok(self.design.loss(objective, &mut Live { network, batch, chunk, strategy, pass })? / terms)
+        })
+    }
+}
+
+impl<D> State for Built<D> {
+    fn tensors(&self) -> Vec<(Slot, Tensor<1>)> {
+        self.network.tensors()
+    }
+
+    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+        self.network.edit(change);
+    }
+}
+
+impl<D: Design> Model for Built<D> {
+    fn differentiate(&self, objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome> {
+        let (split, norm_calls) = (batch.split, self.design.norm_calls(objective));
+        let mut share = self.share(objective, batch, strategy)?;
+        match split.is_whole {
+            true => chunk::whole(&self.network, |network, pass| share(network, split.largest_chunk(), pass)),
+            false => chunk::by_shares(&self.network, split, norm_calls, share),
+        }
+    }
+
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)> {
+        let (split, terms) = (batch.split, self.design.terms(batch)?);
+        Ok((chunk::evaluate(&self.network, split, self.share(0, batch, strategy)?)?, terms))
+    }
+
+    fn infer(
+        &self,
+        part: Part,
+        batch: &mut Batch,
+        chunk: Range<usize>,
+        strategy: Strategy,
+    ) -> Result<Tensor<2>> {
+        let network = &self.network.valid();
+        let output = Pass::try_eval(|pass| {
+            self.design.output(part, &mut Live { network, batch, chunk, strategy, pass })
+        })?;
+        Ok(output.activate().flatten(1, 4))
+    }
+
+    fn preview(&self, batch: Batch, preparation: &Preparation) -> Result<Preview> {
+        D::preview(self, batch, preparation)
+    }
+}

@@ -1,0 +1,61 @@
+//! The op as one node of Burn's graph.
+
+use burn::backend::Backend;
+use burn::backend::tensor::FloatTensor;
+use burn_autodiff::Autodiff;
+use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
+use burn_autodiff::grads::Gradients;
+use burn_autodiff::ops::{Backward, Ops};
+
+use super::{ConvKernels, ConvOps, Geometry};
+use crate::ops::gate::Input;
+use crate::ops::graph::{finish, register};
+
+/// All that the op holds until its backward pass.
+#[derive(Clone, Debug)]
+struct Saved<B: Backend> {
+    input: Input<B>,
+    weight: FloatTensor<B>,
+    geometry: Geometry,
+}
+
+#[derive(Debug)]
+struct ConvBackward;
+
+impl<B: ConvKernels> Backward<B, 4> for ConvBackward {
+    type State = Saved<B>;
+
+    fn backward(self, ops: Ops<Saved<B>, 4>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let (Saved { input, weight, geometry }, gradient) = (ops.state, gradients.consume::<B>(&ops.node));
+        let parents = ops.parents.map(|parent| parent.map(|node| node.id));
+        let [raw, coefficients, of_weight, of_bias] = parents;
+        let of_weight = of_weight.map(|_| B::weight_gradient(gradient.clone(), input.clone(), &geometry));
+        let of_bias = of_bias.map(|_| B::bias_gradient(gradient.clone()));
+        let [of_raw, of_coefficients] = match raw
+            .or(coefficients)
+            .map(|_| B::input_gradient(gradient, weight, &geometry))
+        {
+            Some(of_output) if input.slope.is_some() => B::gate_backward(input, of_output, None).map(Some),
+            ungated => [ungated, None],
+        };
+        register::<B, 4>(gradients, parents, [of_raw, of_coefficients, of_weight, of_bias]);
+    }
+}
+
+impl<B: ConvKernels, C: CheckpointStrategy> ConvOps for Autodiff<B, C> {
+    fn gated_conv(
+        raw: FloatTensor<Self>,
+        coefficients: FloatTensor<Self>,
+        weight: FloatTensor<Self>,
+        bias: FloatTensor<Self>,
+        slope: Option<f32>,
+        geometry: Geometry,
+    ) -> FloatTensor<Self> {
+        let parents = [raw.node(), coefficients.node(), weight.node(), bias.node()];
+        let [raw, coefficients, weight, bias] =
+            [raw, coefficients, weight, bias].map(|tensor| tensor.into_primitive());
+        let output = B::gated_conv(raw.clone(), coefficients.clone(), weight.clone(), bias, slope, geometry);
+        let saved = Saved { input: Input { raw, coefficients, slope }, weight, geometry };
+        finish::<B, C, _, 4>(ConvBackward, parents, saved, output)
+    }
+}

@@ -1,0 +1,105 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::ops::gate::tests::{Leaves, Statistics, any_statistics};
+use crate::ops::kernel::Isa;
+use crate::testing::{assert_close, gradient, tracked, uniform, values, weighted_backward, with_threads};
+
+const PARTS: [&str; 5] =
+    ["output", "weight's gradient", "bias's gradient", "input's gradient", "gate's gradient"];
+
+fn outcome(geometry: Geometry, statistics: Statistics, seed: u64, is_fused: bool) -> Vec<Vec<f32>> {
+    let leaves = Leaves::new(geometry.input().shape(geometry.samples), statistics, seed);
+    let [weight, bias] =
+        [geometry.weights(), geometry.output().channels].map(|len| tracked(uniform(!seed, len), [len]));
+    let output = match is_fused {
+        true => conv(leaves.gated(), weight.clone(), Some(bias.clone()), geometry),
+        false => reference(leaves.reference(), weight.clone(), Some(bias.clone()), geometry),
+    };
+    assert_eq!(output.dims(), geometry.output().shape(geometry.samples));
+    let found = weighted_backward(output.clone(), seed);
+    [
+        vec![values(output), gradient(&weight, &found), gradient(&bias, &found)],
+        leaves.gradients(&found).into(),
+    ]
+    .concat()
+}
+
+fn check(geometry: Geometry, statistics: Statistics, seed: u64) {
+    let expected = outcome(geometry, statistics, seed, false);
+    Isa::each(|isa| {
+        for ((found, expected), part) in
+            outcome(geometry, statistics, seed, true).iter().zip(&expected).zip(PARTS)
+        {
+            assert_close(found, expected, 2e-5, &format!("{part}, {isa:?}, {geometry:?}"));
+        }
+    });
+}
+
+/// Stride 1, keeping height and width. `halo` slices lie before and after the slab's own.
+fn slab(samples: usize, size: [usize; 3], channels: [usize; 2], kernel: usize, halo: [usize; 2]) -> Geometry {
+    let (reach, halo) = (kernel / 2, halo.map(|halo| halo.min(kernel / 2)));
+    Geometry {
+        samples,
+        fine: Side { size: [size[0] + halo[0] + halo[1], size[1], size[2]], channels: channels[0] },
+        coarse: Side { size, channels: channels[1] },
+        kernel: [kernel; 3],
+        stride: [1; 3],
+        before: [reach - halo[0], reach, reach],
+        is_transposed: false,
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(40))]
+
+    #[test]
+    fn slabs_equal_the_reference(
+        samples in 1..4usize,
+        size in [1..6usize, 1..11usize, 3..11usize],
+        channels in [prop_oneof![1..40usize, Just(32)], prop_oneof![1..70usize, Just(16)]],
+        kernel in prop_oneof![Just(1usize), Just(3), Just(3), Just(5)],
+        halo in [0..3usize, 0..3usize],
+        statistics in any_statistics(),
+        seed: u64,
+    ) {
+        check(slab(samples, size, channels, kernel, halo), statistics, seed);
+    }
+
+    #[test]
+    fn strided_and_transposed_ones_equal_the_reference(
+        samples in prop_oneof![3..6usize, Just(110)],
+        coarse in prop_oneof![Just([1, 1]), [1..6usize, 1..6usize]],
+        channels in [1..50usize, 1..40usize],
+        (stride, padding) in prop_oneof![Just((2usize, 1usize)), Just((1, 0))],
+        is_transposed: bool,
+        statistics in any_statistics(),
+        seed: u64,
+    ) {
+        let [height, width] = coarse.map(|side| (side - 1) * stride + 4 - 2 * padding);
+        let geometry = Geometry {
+            samples,
+            fine: Side { size: [1, height, width], channels: channels[0] },
+            coarse: Side { size: [1, coarse[0], coarse[1]], channels: channels[1] },
+            kernel: [1, 4, 4],
+            stride: [1, stride, stride],
+            before: [0, padding, padding],
+            is_transposed,
+        };
+        check(geometry, statistics, seed);
+    }
+}
+
+#[test]
+fn grids_of_many_blocks_equal_the_reference_on_any_threads() {
+    // Blocks that split the depth, that span samples, and a strip wider than a block's usual capacity.
+    for (samples, size, kernel) in
+        [(1, [70, 6, 42], 3), (5, [4, 30, 21], 3), (1, [2, 2, 900], 3), (2, [5, 14, 15], 5)]
+    {
+        let geometry = slab(samples, size, [3, 5], kernel, [0, 0]);
+        check(geometry, Statistics::Own, 1);
+        let [one, many] =
+            [1, 7].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
+        assert!(one == many, "{geometry:?}");
+    }
+}

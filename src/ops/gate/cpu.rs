@@ -1,0 +1,268 @@
+//! The gate's kernels. A tensor is walked as one flat run against coefficients that repeat with the
+//! channels, so that two channels fill the vectors as well as 256 do.
+
+use std::ops::Range;
+
+use burn::backend::TensorMetadata;
+use burn_flex::{Flex, FlexTensor};
+
+use super::gradient::{Input, Measured};
+use super::{GateKernels, GateOps};
+use crate::ops::kernel::{Dense, Isa, dispatch, for_each, overwrite, to_flex, workers};
+use crate::size::FLOAT;
+
+/// Whatever the threads, so that sums round alike.
+const PIECES: usize = 64;
+/// Fewer values are not worth another thread.
+const SMALLEST_PIECE: usize = 1 << 15;
+
+/// The values that one turn of an inner loop covers: whole rows.
+fn period(channels: usize) -> usize {
+    256usize.next_multiple_of(channels)
+}
+
+fn piece_len(len: usize, channels: usize) -> usize {
+    len.div_ceil(PIECES).max(SMALLEST_PIECE).next_multiple_of(period(channels))
+}
+
+/// A period that may start at any channel.
+fn repeated(row: &[f32]) -> Vec<f32> {
+    row.repeat(period(row.len()) / row.len() + 1)
+}
+
+pub(crate) fn scratch_bytes(channels: usize, threads: usize) -> usize {
+    let sums = 2 * (PIECES * channels + workers(threads, PIECES) * period(channels));
+    sums * size_of::<f64>() + 12 * period(channels) * FLOAT
+}
+
+/// The gate, ready to be applied to any run of a tensor.
+pub(in crate::ops) struct Lanes {
+    mean: Vec<f32>,
+    scale: Vec<f32>,
+    shift: Vec<f32>,
+    precision: Vec<f32>,
+    slope: f32,
+    channels: usize,
+    period: usize,
+}
+
+impl Lanes {
+    /// Without a slope, the identity.
+    pub(in crate::ops) fn new(coefficients: FlexTensor, slope: Option<f32>) -> Self {
+        let coefficients = Dense::<f32>::new(coefficients);
+        let channels = coefficients.shape()[1];
+        let [mean, scale, shift, precision] =
+            [0, 1, 2, 3].map(|row| repeated(&coefficients[row * channels..][..channels]));
+        let scale = if slope.is_some() { scale } else { vec![1.0; scale.len()] };
+        Self {
+            mean,
+            scale,
+            shift,
+            precision,
+            slope: slope.unwrap_or(1.0),
+            channels,
+            period: period(channels),
+        }
+    }
+
+    /// For each of at most a period of `raw` values from `channel` on: its distance from the mean, and `u`.
+    #[inline(always)]
+    fn normalise<'a>(&'a self, channel: usize, raw: &'a [f32]) -> impl Iterator<Item = (f32, f32)> + 'a {
+        let affine = self.scale[channel..].iter().zip(&self.shift[channel..]);
+        raw.iter().zip(&self.mean[channel..]).zip(affine).map(|((raw, mean), (scale, shift))| {
+            let centred = raw - mean;
+            (centred, centred * scale + shift)
+        })
+    }
+
+    /// `value`, where `u` lets it through.
+    #[inline(always)]
+    fn leak(&self, u: f32, value: f32) -> f32 {
+        if u > 0.0 { value } else { value * self.slope }
+    }
+
+    /// The gate's output for a run of `raw` values that starts at `channel`.
+    #[inline(always)]
+    pub(in crate::ops) fn apply(&self, channel: usize, raw: &[f32], output: &mut [f32]) {
+        for (raw, output) in raw.chunks(self.period).zip(output.chunks_mut(self.period)) {
+            for (output, (_, u)) in output.iter_mut().zip(self.normalise(channel, raw)) {
+                *output = self.leak(u, u);
+            }
+        }
+    }
+}
+
+/// Two sums for each channel. `add` adds a piece's terms to a period of each.
+fn channel_sums<Piece: Send>(
+    pieces: impl ExactSizeIterator<Item = Piece> + Send,
+    channels: usize,
+    add: impl Fn(Piece, &mut [f64], &mut [f64]) + Sync,
+) -> [Vec<f64>; 2] {
+    let fold = |rows: &[f64], width: usize, total: &mut [f64]| {
+        rows.chunks(width).for_each(|row| total.iter_mut().zip(row).for_each(|(total, term)| *total += term));
+    };
+    let mut by_piece = vec![0.0; pieces.len() * 2 * channels];
+    let lanes = || [(); 2].map(|()| vec![0.0; period(channels)]);
+    for_each(pieces.zip(by_piece.chunks_mut(2 * channels)), lanes, |[first, second], (piece, found)| {
+        add(piece, first, second);
+        for (lanes, found) in [first, second].into_iter().zip(found.chunks_mut(channels)) {
+            fold(lanes, channels, found);
+            lanes.fill(0.0);
+        }
+    });
+    let mut first = vec![0.0; 2 * channels];
+    fold(&by_piece, 2 * channels, &mut first);
+    let second = first.split_off(channels);
+    [first, second]
+}
+
+/// Each channel's sum and sum of squares.
+pub(in crate::ops) fn power_sums(values: &[f32], channels: usize) -> [Vec<f64>; 2] {
+    let isa = Isa::current();
+    channel_sums(values.chunks(piece_len(values.len(), channels)), channels, |piece, sums, squares| {
+        dispatch!(isa, |_| for run in piece.chunks(sums.len()) {
+            for ((&value, sum), square) in run.iter().zip(&mut *sums).zip(&mut *squares) {
+                let value = f64::from(value);
+                (*sum, *square) = (*sum + value, *square + value * value);
+            }
+        });
+    })
+}
+
+impl GateOps for Flex {
+    fn activate(raw: FlexTensor, coefficients: FlexTensor, slope: Option<f32>) -> FlexTensor {
+        let (isa, lanes, shape) = (Isa::current(), Lanes::new(coefficients, slope), raw.shape());
+        let piece = piece_len(shape.num_elements(), lanes.channels);
+        if !raw.is_unique() {
+            let (raw, mut output) = (Dense::<f32>::new(raw), vec![0.0; shape.num_elements()]);
+            let pieces = raw.chunks(piece).zip(output.chunks_mut(piece));
+            for_each(pieces, || (), |(), (raw, output)| dispatch!(isa, |_| lanes.apply(0, raw, output)));
+            return to_flex(output, shape);
+        }
+        overwrite(raw, |values| {
+            for_each(
+                values.chunks_mut(piece),
+                || vec![0.0; lanes.period],
+                |copy, piece| {
+                    dispatch!(isa, |_| for run in piece.chunks_mut(lanes.period) {
+                        copy[..run.len()].copy_from_slice(run);
+                        lanes.apply(0, &copy[..run.len()], run);
+                    });
+                },
+            );
+        })
+    }
+
+    fn squared_error(
+        raw: FlexTensor,
+        coefficients: FlexTensor,
+        target: FlexTensor,
+        slope: Option<f32>,
+    ) -> FlexTensor {
+        let [sum, _] = Self::differences(Input { raw, coefficients, slope }, target);
+        sum
+    }
+
+    fn moments(raw: FlexTensor, rows: Range<usize>) -> FlexTensor {
+        let (channels, raw, count) = (raw.shape()[4], Dense::<f32>::new(raw), rows.len() as f64);
+        let [sums, squares] = power_sums(&raw[rows.start * channels..rows.end * channels], channels);
+        // Unlike `max`, `clamp` keeps a NaN.
+        let spread = |(sum, squares): (&f64, f64)| (squares - sum * sum / count).clamp(0.0, f64::INFINITY);
+        let both = sums.iter().map(|sum| sum / count).chain(sums.iter().zip(squares).map(spread));
+        to_flex(both.map(|value| value as f32).collect(), [2, channels])
+    }
+}
+
+impl GateKernels for Flex {
+    fn differences(input: Input<Self>, target: FlexTensor) -> [FlexTensor; 2] {
+        let (isa, raw) = (Isa::current(), Dense::<f32>::new(input.raw));
+        let lanes = Lanes::new(input.coefficients, input.slope);
+        let (piece, mut sum) = (piece_len(raw.len(), lanes.channels), 0.0);
+        let differences = overwrite(target, |target| {
+            let pieces = raw.chunks(piece).zip(target.chunks_mut(piece));
+            let [squares, _] = channel_sums(pieces, lanes.channels, |(raw, target), squares, _| {
+                dispatch!(isa, |_| for (raw, target) in
+                    raw.chunks(lanes.period).zip(target.chunks_mut(lanes.period))
+                {
+                    for ((target, square), (_, u)) in
+                        target.iter_mut().zip(&mut *squares).zip(lanes.normalise(0, raw))
+                    {
+                        *target = lanes.leak(u, u) - *target;
+                        *square += f64::from(*target * *target);
+                    }
+                });
+            });
+            sum = squares.iter().sum();
+        });
+        [to_flex(vec![sum as f32], [1]), differences]
+    }
+
+    fn gate_backward(
+        input: Input<Self>,
+        gradient: FlexTensor,
+        factor: Option<FlexTensor>,
+    ) -> [FlexTensor; 2] {
+        let (raw, lanes) = (Dense::<f32>::new(input.raw), Lanes::new(input.coefficients, input.slope));
+        let (factor, mut of_coefficients) =
+            (factor.map_or(1.0, |factor| Dense::<f32>::new(factor)[0]), Vec::new());
+        let of_raw =
+            overwrite(gradient, |gradient| of_coefficients = go_back(&lanes, &raw, gradient, factor));
+        [of_raw, to_flex(of_coefficients, [4, lanes.channels])]
+    }
+
+    fn moments_backward(saved: Measured<Self>, gradient: FlexTensor) -> FlexTensor {
+        let [raw, moments, gradient] = [saved.raw, saved.moments, gradient].map(Dense::<f32>::new);
+        let (channels, count) = (moments.shape()[1], saved.rows.len() as f32);
+        let (of_mean, of_squares) = gradient.split_at(channels);
+        // The gradient is affine in each value, which is a gate with a slope of 1.
+        let (scale, shift) =
+            (of_squares.iter().map(|slope| 2.0 * slope), of_mean.iter().map(|slope| slope / count));
+        let rows = moments[..channels].iter().copied().chain(scale).chain(shift).chain(vec![0.0; channels]);
+        let lanes = Lanes::new(to_flex(rows.collect(), [4, channels]), Some(1.0));
+        let (isa, own) = (Isa::current(), saved.rows.start * channels..saved.rows.end * channels);
+        let (piece, mut found) = (piece_len(own.len(), channels), vec![0.0; raw.len()]);
+        let pieces = raw[own.clone()].chunks(piece).zip(found[own].chunks_mut(piece));
+        for_each(pieces, || (), |(), (raw, found)| dispatch!(isa, |_| lanes.apply(0, raw, found)));
+        to_flex(found, raw.shape().clone())
+    }
+}
+
+/// Turns `gradient` into that of `raw`, and returns that of the coefficients.
+fn go_back(lanes: &Lanes, raw: &[f32], gradient: &mut [f32], factor: f32) -> Vec<f32> {
+    let (isa, &Lanes { channels, period, .. }) = (Isa::current(), lanes);
+    let piece = piece_len(raw.len(), channels);
+    let [of_shift, of_scale] =
+        channel_sums(raw.chunks(piece).zip(gradient.chunks(piece)), channels, |piece, sums, products| {
+            dispatch!(isa, |_| for (raw, gradient) in piece.0.chunks(period).zip(piece.1.chunks(period)) {
+                let terms = gradient.iter().zip(lanes.normalise(0, raw));
+                for ((&gradient, (centred, u)), (sum, product)) in
+                    terms.zip(sums.iter_mut().zip(&mut *products))
+                {
+                    let of_u = lanes.leak(u, gradient);
+                    (*sum, *product) = (*sum + f64::from(of_u), *product + f64::from(of_u * centred));
+                }
+            });
+        })
+        .map(|sums| sums.iter().map(|&sum| (sum * f64::from(factor)) as f32).collect::<Vec<_>>());
+
+    // What BatchNorm's own mean and variance take away. Given statistics have a precision of 0.
+    let count = (raw.len() / channels) as f32;
+    let per_channel = |term: &dyn Fn(usize) -> f32| repeated(&(0..channels).map(term).collect::<Vec<_>>());
+    let offsets = per_channel(&|at| if lanes.precision[at] == 0.0 { 0.0 } else { of_shift[at] / count });
+    let tilts = per_channel(&|at| lanes.precision[at] * of_scale[at] / count);
+    for_each(
+        raw.chunks(piece).zip(gradient.chunks_mut(piece)),
+        || (),
+        |(), (raw, gradient)| {
+            dispatch!(isa, |_| for (raw, gradient) in raw.chunks(period).zip(gradient.chunks_mut(period)) {
+                let (terms, own) =
+                    (gradient.iter_mut().zip(lanes.normalise(0, raw)), offsets.iter().zip(&tilts));
+                for (((gradient, (centred, u)), (offset, tilt)), scale) in terms.zip(own).zip(&lanes.scale) {
+                    *gradient = scale * (lanes.leak(u, *gradient * factor) - offset - centred * tilt);
+                }
+            });
+        },
+    );
+    let of_mean = of_shift.iter().zip(&lanes.scale).map(|(sum, scale)| -sum * scale).collect();
+    [of_mean, of_scale, of_shift, vec![0.0; channels]].concat()
+}

@@ -1,0 +1,160 @@
+//! `leanburn evaluate`: IoU on labelled tiles, else the loss in eval mode.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::infer::Evaluator;
+use super::segment::Classification;
+use crate::cloud::NO_CLASS;
+use crate::data::{Blocks, Preparation, check_labelled};
+use crate::error::{Error, Result};
+use crate::formats::scan::ScanFile;
+use crate::memory::process;
+use crate::models::Work;
+use crate::train::{RunConfig, Watcher, Workload};
+
+#[derive(Serialize)]
+pub(crate) struct Evaluation {
+    #[serde(flatten)]
+    pub(crate) score: Score,
+    pub(crate) seconds: f64,
+    pub(crate) peak_rss_bytes: Option<usize>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum Score {
+    Loss { loss: f64, samples: usize },
+    Classes(Overlaps),
+}
+
+/// IoU and accuracy count the points whose true class the model knows.
+#[derive(Serialize)]
+pub(crate) struct Overlaps {
+    pub(crate) mean_iou: f64,
+    /// `None` for a class that is neither in the data nor predicted.
+    pub(crate) iou: BTreeMap<i16, Option<f64>>,
+    pub(crate) accuracy: f64,
+    pub(crate) points: usize,
+    /// The points of each class that training never saw.
+    pub(crate) unseen_classes: BTreeMap<i16, usize>,
+    pub(crate) unlabelled_points: usize,
+    /// Points by true class, the unseen ones too, then by predicted class.
+    pub(crate) confusion: BTreeMap<i16, BTreeMap<i16, usize>>,
+    #[serde(skip)]
+    pub(crate) is_las: bool,
+}
+
+pub(crate) fn evaluate(
+    mut config: RunConfig,
+    data: Vec<PathBuf>,
+    watcher: &mut dyn Watcher,
+) -> Result<Evaluation> {
+    let (start, first) = (Instant::now(), data[0].clone());
+    config.data.path = Some(data);
+    let score = match (&config.data.preparation, config.data.scan_files()?) {
+        (Preparation::Blocks(blocks), Some(files)) => {
+            Score::Classes(overlaps(&config, blocks, files, watcher)?)
+        }
+        _ => {
+            let source = config.source(None, Work::Score)?;
+            let plan = config.request().plan(&Workload::new(&config, &*source, Work::Score))?;
+            match plan.run(|| Evaluator::open(&config, source, plan)?.score(watcher))? {
+                (loss, samples) if loss.is_finite() => Score::Loss { loss, samples },
+                _ => return Err(super::overflow(&first)),
+            }
+        }
+    };
+    Ok(Evaluation { score, seconds: start.elapsed().as_secs_f64(), peak_rss_bytes: process::peak_rss() })
+}
+
+fn overlaps(
+    config: &RunConfig,
+    blocks: &Blocks,
+    files: impl Iterator<Item = ScanFile>,
+    watcher: &mut dyn Watcher,
+) -> Result<Overlaps> {
+    let codes = &blocks.vocabulary.classes;
+    let surveys = files.map(|file| blocks.survey(file)).collect::<Result<Vec<_>>>()?;
+    surveys.iter().try_for_each(check_labelled)?;
+    if !surveys.iter().any(|survey| codes.iter().any(|code| survey.classes.contains_key(code))) {
+        let found: Vec<_> = surveys[0].classes.keys().collect();
+        let problem = format!(
+            "its classes are {found:?} and the model's are {codes:?}; use tiles that are labelled alike"
+        );
+        return Err(Error::file(&surveys[0].file.path, problem));
+    }
+    let is_las = surveys.iter().all(|survey| survey.facts.is_las);
+    let tiles = surveys
+        .into_iter()
+        .map(|survey| Classification::plan(config, blocks, survey, 0))
+        .collect::<Result<Vec<_>>>()?;
+    let blank = || codes.iter().map(|&code| (code, 0)).collect::<BTreeMap<_, _>>();
+    let mut confusion: BTreeMap<_, _> = codes.iter().map(|&code| (code, blank())).collect();
+    for tile in tiles {
+        tile.run(watcher, |tile, labels| {
+            for (point, label) in tile.points.iter().zip(labels) {
+                *confusion
+                    .entry(point.class)
+                    .or_insert_with(blank)
+                    .entry(codes[usize::from(label)])
+                    .or_insert(0) += 1;
+            }
+            Ok(())
+        })?;
+    }
+    Ok(Overlaps::new(confusion, codes, is_las))
+}
+
+impl Overlaps {
+    fn new(mut confusion: BTreeMap<i16, BTreeMap<i16, usize>>, codes: &[i16], is_las: bool) -> Self {
+        let unlabelled_points = confusion.remove(&NO_CLASS).map_or(0, |row| row.values().sum());
+        let (truly, right) =
+            (|class: &i16| confusion[class].values().sum::<usize>(), |class: &i16| confusion[class][class]);
+        let iou_of = |class: &i16| {
+            let either = truly(class) + codes.iter().map(|truth| confusion[truth][class]).sum::<usize>()
+                - right(class);
+            (*class, (either > 0).then(|| right(class) as f64 / either as f64))
+        };
+        let (iou, points): (BTreeMap<_, _>, usize) =
+            (codes.iter().map(iou_of).collect(), codes.iter().map(truly).sum());
+        Self {
+            mean_iou: iou.values().flatten().sum::<f64>() / iou.values().flatten().count() as f64,
+            accuracy: codes.iter().map(right).sum::<usize>() as f64 / points as f64,
+            unseen_classes: confusion
+                .keys()
+                .filter(|class| !codes.contains(class))
+                .map(|class| (*class, truly(class)))
+                .collect(),
+            iou,
+            points,
+            unlabelled_points,
+            confusion,
+            is_las,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unseen_classes_are_reported_and_absent_ones_are_not_averaged() {
+        let rows = [(NO_CLASS, [7, 0, 0]), (2, [6, 2, 0]), (5, [1, 3, 0]), (6, [0, 0, 0]), (9, [50, 0, 0])];
+        let found = Overlaps::new(
+            rows.map(|(class, row)| (class, [2, 5, 6].into_iter().zip(row).collect())).into(),
+            &[2, 5, 6],
+            true,
+        );
+        assert_eq!(found.iou, [(2, Some(6.0 / 9.0)), (5, Some(0.5)), (6, None)].into());
+        assert_eq!((found.mean_iou, found.accuracy, found.points), ((6.0 / 9.0 + 0.5) / 2.0, 0.75, 12));
+        assert_eq!(
+            (found.unseen_classes, found.unlabelled_points, found.confusion[&9][&2]),
+            ([(9, 50)].into(), 7, 50)
+        );
+    }
+}

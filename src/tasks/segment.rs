@@ -1,0 +1,197 @@
+//! `leanburn segment`: a class for every point of a tile.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde::Serialize;
+
+use crate::cloud::{Tile, TileSurvey};
+use crate::data::{Batch, Blocks, Cover, Preparation, Source};
+use crate::error::{Error, Result};
+use crate::formats::atomic::AtomicFile;
+use crate::formats::scan::ScanFile;
+use crate::formats::{BUFFER_BYTES, has_extension};
+use crate::memory::plan::Plan;
+use crate::memory::planner::Job;
+use crate::memory::process;
+use crate::models::state::values;
+use crate::models::{Part, Work, most_likely};
+use crate::picture::{Panels, TopView, class_legend};
+use crate::plot::Figure;
+use crate::size::{Bytes, FLOAT, counted};
+use crate::train::{RunConfig, Watcher, Workload};
+
+/// The longer side of the picture, at most.
+const SIDE: usize = 1000;
+
+#[derive(Serialize)]
+pub(crate) struct Segmented {
+    pub(crate) points: usize,
+    /// The points of each class.
+    pub(crate) classes: BTreeMap<i16, usize>,
+    #[serde(skip)]
+    pub(crate) is_las: bool,
+    pub(crate) seconds: f64,
+    pub(crate) peak_rss_bytes: Option<usize>,
+    pub(crate) out: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) png: Option<PathBuf>,
+}
+
+/// A tile with a plan for classifying it.
+pub(super) struct Classification<'a> {
+    config: &'a RunConfig,
+    classes: usize,
+    cover: Cover,
+    plan: Plan,
+}
+
+impl<'a> Classification<'a> {
+    /// `spare` is what the caller will allocate while the tile is loaded.
+    pub(super) fn plan(
+        config: &'a RunConfig,
+        blocks: &Blocks,
+        survey: TileSurvey,
+        spare: usize,
+    ) -> Result<Self> {
+        let classes = blocks.vocabulary.classes.len();
+        let votes = survey.facts.points * (classes * FLOAT + size_of::<u16>());
+        let cover = Cover::new(blocks, survey, votes + spare)?;
+        let plan = config.request().plan(&Workload::new(config, &cover, Work::Infer(Part::Whole)))?;
+        Ok(Self { config, classes, cover, plan })
+    }
+
+    /// Hands `take` the tile, and for each of its points the place of its class in `model.classes`.
+    pub(super) fn run<T: Send>(
+        self,
+        watcher: &mut dyn Watcher,
+        take: impl FnOnce(&Tile, Vec<u16>) -> Result<T> + Send,
+    ) -> Result<T> {
+        let Self { config, classes, mut cover, plan } = self;
+        let (path, peak) = (
+            cover.survey.file.path.clone(),
+            Workload::new(config, &cover, Work::Infer(Part::Whole)).peak_bytes(&plan),
+        );
+        log::info!(
+            "{}: {}; {plan}; predicted peak {}",
+            path.display(),
+            counted(cover.survey.facts.points, "point"),
+            Bytes(peak)
+        );
+        plan.run(|| {
+            let model = config.model.build(config.seed, &config.device())?;
+            let samples = cover.open(&plan).and_then(|()| cover.begin(1))?;
+            let mut batch = Batch::begun(&cover, samples, 1, &plan, &config.device());
+            let mut votes = vec![0.0; cover.tile().points.len() * classes];
+            watcher.start(samples, "block");
+            for chunk in batch.split.chunks() {
+                let logits = values(model.infer(Part::Whole, &mut batch, chunk.clone(), plan.strategy)?);
+                if !logits.iter().all(|logit| logit.is_finite()) {
+                    return Err(super::overflow(&path));
+                }
+                for (sample, logits) in chunk.clone().zip(logits.chunks(logits.len() / chunk.len())) {
+                    cover.for_each_point(sample, |slot, point, weight| {
+                        vote(
+                            &logits[slot * classes..][..classes],
+                            weight,
+                            &mut votes[point * classes..][..classes],
+                        );
+                    });
+                }
+                watcher.advance(chunk.end, "");
+            }
+            let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
+            drop(votes);
+            take(cover.tile(), labels)
+        })
+    }
+}
+
+/// Adds the softmax of `logits`, times `weight`.
+fn vote(logits: &[f32], weight: f32, votes: &mut [f32]) {
+    let highest = logits[most_likely(logits)];
+    let odds = logits.iter().map(|logit| (logit - highest).exp());
+    let scale = weight / odds.clone().sum::<f32>();
+    votes.iter_mut().zip(odds).for_each(|(vote, odds)| *vote += scale * odds);
+}
+
+pub(crate) fn segment(
+    config: &RunConfig,
+    scan: &Path,
+    out: &Path,
+    png: Option<&Path>,
+    watcher: &mut dyn Watcher,
+) -> Result<Segmented> {
+    let start = Instant::now();
+    let Preparation::Blocks(blocks) = &config.data.preparation else {
+        return Err(Error::Usage(format!(
+            "this is a {} model, which gives no classes; segment needs a pvcnn",
+            config.model.kind
+        )));
+    };
+    super::check_apart(config.model.weights.as_deref().into_iter().chain([scan]), [Some(out), png])?;
+    if let Some(png) = png.filter(|png| !has_extension(png, "png")) {
+        return Err(Error::file(png, "the picture is a PNG; end the name in .png"));
+    }
+    let (file, codes) = (ScanFile::at(scan), &blocks.vocabulary.classes);
+    let survey = blocks.survey(file.clone())?;
+    let facts = survey.facts.clone();
+    let (mut copy, picture) = (facts.create_copy(out, codes)?, png.map(AtomicFile::create).transpose()?);
+    let drawing =
+        Panels::bytes([1, 1], SIDE, codes.len()) + facts.points.min(SIDE * SIDE) * TopView::PIXEL_BYTES;
+    let writing = 2 * BUFFER_BYTES + if has_extension(out, "laz") { facts.compressing_bytes } else { 0 };
+    let classification =
+        Classification::plan(config, blocks, survey, writing + if png.is_some() { drawing } else { 0 })?;
+
+    let (classes, drawn) = classification.run(watcher, |tile, labels| {
+        let mut classes = vec![0; labels.len()];
+        tile.points
+            .iter()
+            .zip(&labels)
+            .for_each(|(point, &label)| classes[point.index as usize] = codes[usize::from(label)]);
+        Ok((classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las).to_png()).transpose()?))
+    })?;
+    file.relabel(&classes, &mut copy).and_then(|()| copy.commit())?;
+    picture.into_iter().zip(drawn).try_for_each(|(file, bytes)| file.finish_with(bytes))?;
+    let mut counts: BTreeMap<_, _> = codes.iter().map(|&code| (code, 0)).collect();
+    classes.iter().for_each(|&class| *counts.entry(class).or_insert(0) += 1);
+    Ok(Segmented {
+        points: classes.len(),
+        classes: counts,
+        is_las: facts.is_las,
+        seconds: start.elapsed().as_secs_f64(),
+        peak_rss_bytes: process::peak_rss(),
+        out: out.into(),
+        png: png.map(Into::into),
+    })
+}
+
+/// North is up, and a pixel holds about two points.
+fn from_above(scan: &Path, tile: &Tile, labels: &[u16], codes: &[i16], is_las: bool) -> Panels {
+    let extreme = |pick: fn(f64, f64) -> f64| {
+        [0, 1].map(|axis| tile.points.iter().map(|point| point.place()[axis]).fold(f64::NAN, pick))
+    };
+    let (low, high) = (extreme(f64::min), extreme(f64::max));
+    let extent = [0, 1].map(|axis| (high[axis] - low[axis]).max(1.0));
+    let pixel = (2.0 * extent[0] * extent[1] / labels.len() as f64)
+        .sqrt()
+        .max(extent[0].max(extent[1]) / SIDE as f64);
+    let mut view = TopView::new(extent.map(|extent| ((extent / pixel) as usize).max(1)));
+    for (point, &label) in tile.points.iter().zip(labels) {
+        view.add(
+            [0, 1].map(|axis| (point.place()[axis] - low[axis]) / extent[axis]),
+            point.height,
+            Some(label.into()),
+        );
+    }
+    let (legend, name) =
+        (class_legend(codes, is_las), scan.file_name().unwrap_or_default().to_string_lossy());
+    Panels {
+        title: name.into(),
+        captions: vec![String::new()],
+        rasters: vec![view.paint(&legend)],
+        side: SIDE,
+        legend,
+    }
+}
