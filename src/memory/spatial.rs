@@ -143,7 +143,7 @@ impl Tape {
         // A point's row is 64 bits and its weight 32, for each voxel that it touches.
         let (saves, forward_scratch, backward_scratch) = match (is_fused, to_grid) {
             (true, _) => {
-                let scratch = voxelize::scratch_bytes(shape[0], side, self.threads) + positions.bytes();
+                let scratch = voxelize::scratch_bytes(shape[0], side, self.threads);
                 (0, scratch, scratch)
             }
             (false, true) => (3 * column, input.bytes() + output + 6 * column, input.bytes()),

@@ -28,6 +28,13 @@ pub(super) fn settle_matmul_residue() {
     rayon::broadcast(|_| gemm_common::gemm::L2_SLAB.with(|_| ()));
 }
 
+/// Burn's convolution runs a threaded matmul on each of its tiles. A thread that waits for one takes
+/// another tile meanwhile, and chance then decides how many are unfolded at once. This stops that, for the
+/// whole process; the tiles still run in parallel.
+pub(crate) fn keep_matmuls_on_their_threads() {
+    gemm_common::gemm::set_threading_threshold(usize::MAX);
+}
+
 impl Op {
     /// What every form of BatchNorm has.
     pub(super) fn norm(input: &Value) -> Self {

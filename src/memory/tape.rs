@@ -30,11 +30,6 @@ impl Value {
         self.step.is_some()
     }
 
-    /// A view of the first channels.
-    pub(crate) fn narrowed(self, width: usize) -> Self {
-        Self { shape: self.widened(width), ..self }
-    }
-
     /// The shape with another last axis.
     pub(crate) fn widened(&self, width: usize) -> Vec<usize> {
         [&self.shape[..self.shape.len() - 1], &[width]].concat()

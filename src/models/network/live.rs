@@ -58,7 +58,9 @@ impl Engine for Live<'_, '_, '_> {
     }
 
     fn positions(&mut self, points: Gated) -> Gated {
-        points.activate().narrow(4, 0, 3).into()
+        let [blocks, .., count, _] = points.raw.dims();
+        // Flattening copies them, which every layer would do otherwise.
+        points.activate().narrow(4, 0, 3).reshape([-1]).reshape([blocks, 1, 1, count, 3]).into()
     }
 
     fn voxelize(&mut self, _: &str, features: Gated, positions: Gated, side: usize) -> Gated {

@@ -6,9 +6,11 @@ use super::unit::widened;
 use super::{Design, Engine, Slab, UnitSpec};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::PaperBatch;
+use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::tape::{Tape, Value};
 use crate::models::{Part, Work};
+use crate::size::FLOAT;
 
 pub(in crate::models) fn rehearse(
     design: &impl Design,
@@ -114,7 +116,9 @@ impl Engine for Paper<'_> {
     }
 
     fn positions(&mut self, points: Gated) -> Gated {
-        points.raw.narrowed(3).into()
+        let shape = points.raw.widened(3);
+        Value::constant(self.batch.ledger.hold(Kind::Data, shape.iter().product::<usize>() * FLOAT), shape)
+            .into()
     }
 
     fn voxelize(&mut self, name: &str, features: Gated, positions: Gated, side: usize) -> Gated {

@@ -1,6 +1,6 @@
 //! A single-threaded matmul for cache-sized tiles, with bias and ReLU in its epilogue.
 
-use super::matrix::Aligned;
+use super::aligned::Aligned;
 use super::{Isa, Matrix, Scratch, Simd, add_scaled, dispatch, padded};
 
 /// Rows of the register tile. With four vectors across, it fills 24 of 32 registers; with two, 12 of 16.
@@ -18,36 +18,46 @@ pub(crate) struct Packed {
 
 impl Packed {
     pub(crate) fn new(isa: Isa, matrix: Matrix) -> Self {
-        Self::from_fn(isa, matrix.rows, matrix.columns, |row, column| matrix.at(row, column))
+        let mut packed = Self::many(isa, [[matrix.rows, matrix.columns]].into_iter()).remove(0);
+        packed.fill(|row, column| matrix.at(row, column));
+        packed
     }
 
-    pub(crate) fn from_fn(isa: Isa, depth: usize, columns: usize, at: impl Fn(usize, usize) -> f32) -> Self {
-        let (panel, width) = (dispatch!(isa, |simd| panel_width(simd)), padded(columns));
-        let mut data = Aligned::zeros(depth * width);
-        for (index, values) in data.values_mut().chunks_mut(depth * panel).enumerate() {
+    /// Zeros of these depths and columns, in one allocation.
+    pub(crate) fn many(isa: Isa, shapes: impl Iterator<Item = [usize; 2]> + Clone) -> Vec<Self> {
+        let panel = dispatch!(isa, |simd| panel_width(simd));
+        let lens: Vec<_> = shapes.clone().map(|[depth, columns]| depth * padded(columns)).collect();
+        Aligned::many(&lens)
+            .zip(shapes)
+            .map(|(data, [depth, columns])| Self { data, depth, columns, panel })
+            .collect()
+    }
+
+    /// With the value `at` each row and column.
+    pub(crate) fn fill(&mut self, at: impl Fn(usize, usize) -> f32) {
+        let Self { depth, columns, panel, .. } = *self;
+        for (index, values) in self.data.values_mut().chunks_mut(depth * panel).enumerate() {
             let first = index * panel;
-            for (row, values) in values.chunks_exact_mut(panel.min(width - first)).enumerate() {
+            for (row, values) in values.chunks_exact_mut(panel.min(padded(columns) - first)).enumerate() {
                 for (value, column) in values.iter_mut().zip(first..columns) {
                     *value = at(row, column);
                 }
             }
         }
-        Self { data, depth, columns: width, panel }
     }
 
-    /// The weighted sum of one or more matrices of the same shape.
-    pub(crate) fn combination(isa: Isa, terms: &[(f32, &Self)]) -> Self {
-        let Self { depth, columns, panel, .. } = *terms[0].1;
-        let mut data = Aligned::zeros(depth * columns);
-        for (factor, term) in terms {
-            add_scaled(isa, data.values_mut(), *factor, term.data.values());
-        }
-        Self { data, depth, columns, panel }
+    /// `term` has the same shape.
+    pub(crate) fn add_scaled(&mut self, isa: Isa, factor: f32, term: &Self) {
+        add_scaled(isa, self.data.values_mut(), factor, term.data.values());
     }
 
     /// What [`new`](Self::new) allocates.
     pub(crate) fn bytes(depth: usize, columns: usize) -> usize {
-        Aligned::bytes(depth * padded(columns))
+        Self::many_bytes(1, depth, columns)
+    }
+
+    pub(crate) fn many_bytes(count: usize, depth: usize, columns: usize) -> usize {
+        Aligned::bytes(count, depth * padded(columns))
     }
 }
 
@@ -116,7 +126,9 @@ fn product_with<S: Simd>(
 ) {
     let (depth, columns, panel) = (left.columns, padded(output.columns), panel_width(simd));
     let right_fits = match right {
-        Right::Packed(packed) => (packed.depth, packed.columns, packed.panel) == (depth, columns, panel),
+        Right::Packed(packed) => {
+            (packed.depth, padded(packed.columns), packed.panel) == (depth, columns, panel)
+        }
         Right::Rows(rows) => rows.rows >= depth && rows.columns == output.columns,
     };
     assert!(right_fits && depth > 0 && left.rows <= output.rows, "matmul: the shapes disagree");

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice::ChunksMut;
 
-use crate::size::resident;
+use super::aligned::Aligned;
 
 /// Floats in a cache line, and in the widest vector.
 pub(crate) const PAD: usize = 16;
@@ -43,35 +43,6 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// Zeroed floats that start on a cache line.
-pub(super) struct Aligned {
-    storage: Vec<f32>,
-    start: usize,
-}
-
-impl Aligned {
-    pub(super) fn zeros(len: usize) -> Self {
-        let storage = vec![0.0; len + PAD];
-        let start = storage.as_ptr().align_offset(PAD * size_of::<f32>()).min(PAD);
-        Self { storage, start }
-    }
-
-    pub(super) fn bytes(len: usize) -> usize {
-        resident((len + PAD) * size_of::<f32>())
-    }
-
-    #[inline(always)]
-    pub(super) fn values(&self) -> &[f32] {
-        &self.storage[self.start..][..self.storage.len() - PAD]
-    }
-
-    #[inline(always)]
-    pub(super) fn values_mut(&mut self) -> &mut [f32] {
-        let len = self.storage.len() - PAD;
-        &mut self.storage[self.start..][..len]
-    }
-}
-
 /// A row-major matrix whose rows are whole vectors, so that kernels need no tail loops. The padding
 /// columns are computed along with the rest and never read as data.
 pub(crate) struct Scratch {
@@ -85,6 +56,16 @@ impl Scratch {
     pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
         let stride = Self::stride(columns);
         Self { data: Aligned::zeros(rows * stride), rows, columns, stride }
+    }
+
+    /// As [`zeros`](Self::zeros), in one allocation.
+    pub(crate) fn many(count: usize, rows: usize, columns: usize) -> Vec<Self> {
+        let stride = Self::stride(columns);
+        Aligned::many(&vec![rows * stride; count]).map(|data| Self { data, rows, columns, stride }).collect()
+    }
+
+    pub(crate) fn many_bytes(count: usize, rows: usize, columns: usize) -> usize {
+        Aligned::bytes(count, rows * Self::stride(columns))
     }
 
     pub(crate) fn from_matrix(matrix: Matrix) -> Self {
@@ -101,7 +82,7 @@ impl Scratch {
 
     /// What [`zeros`](Self::zeros) allocates.
     pub(crate) fn bytes(rows: usize, columns: usize) -> usize {
-        Aligned::bytes(rows * Self::stride(columns))
+        Self::many_bytes(1, rows, columns)
     }
 
     /// An odd number of cache lines: with a power of two, a column would fall into a few cache sets.

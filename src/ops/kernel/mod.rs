@@ -2,6 +2,7 @@
 //!
 //! All `unsafe` of the ops lives below this module.
 
+mod aligned;
 mod flex;
 mod isa;
 mod matmul;

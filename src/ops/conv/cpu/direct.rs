@@ -48,13 +48,11 @@ pub(super) fn coarsen(
     output: &mut [f32],
 ) {
     let (groups, channels) = (groups(geometry, SUMMED_TERMS), geometry.coarse.channels);
-    let pack = |group: &Group| {
+    let mut packed = Packed::many(isa, groups.iter().map(|group| [group.terms.len(), channels]));
+    packed.par_iter_mut().zip(&groups).for_each(|(packed, group)| {
         let offsets = offsets(geometry, weights, group);
-        Packed::from_fn(isa, offsets.len(), channels, |term, channel| {
-            weights.values[offsets[term] + channel * weights.coarse_stride]
-        })
-    };
-    let packed: Vec<_> = groups.par_iter().map(pack).collect();
+        packed.fill(|term, channel| weights.values[offsets[term] + channel * weights.coarse_stride]);
+    });
     let scratch = || (Scratch::zeros(ROWS, groups[0].terms.len()), Scratch::zeros(ROWS, channels));
     for_each(output.chunks_mut(ROWS * channels).enumerate(), scratch, |(patches, sums), (tile, output)| {
         let count = output.len() / channels;
@@ -72,7 +70,7 @@ pub(super) fn coarsen(
 
 pub(super) fn coarsen_scratch_bytes(geometry: &Geometry, threads: usize) -> usize {
     let (len, channels) = (group_len(geometry, SUMMED_TERMS), geometry.coarse.channels);
-    geometry.terms().div_ceil(len) * Packed::bytes(len, channels)
+    Packed::many_bytes(geometry.terms().div_ceil(len), len, channels)
         + workers(threads, geometry.rows().div_ceil(ROWS))
             * (Scratch::bytes(ROWS, len) + Scratch::bytes(ROWS, channels))
 }
@@ -91,13 +89,12 @@ pub(super) fn refine(
     output: &mut [f32],
 ) {
     let (groups, Geometry { fine, coarse: side, .. }) = (groups(geometry, KEPT_TERMS), *geometry);
-    let pack = |group: &Group| {
+    let mut packed = Packed::many(isa, groups.iter().map(|group| [side.channels, group.terms.len()]));
+    packed.par_iter_mut().zip(&groups).for_each(|(packed, group)| {
         let offsets = offsets(geometry, weights, group);
-        Packed::from_fn(isa, side.channels, offsets.len(), |channel, term| {
-            weights.values[offsets[term] + channel * weights.coarse_stride]
-        })
-    };
-    let (packed, together): (Vec<_>, _) = (groups.par_iter().map(pack).collect(), samples_together(geometry));
+        packed.fill(|channel, term| weights.values[offsets[term] + channel * weights.coarse_stride]);
+    });
+    let together = samples_together(geometry);
     let scratch = || (Scratch::zeros(ROWS, side.channels), Scratch::zeros(ROWS, groups[0].terms.len()));
     for_each(
         output.chunks_mut(fine.len(together)).enumerate(),
@@ -124,7 +121,7 @@ pub(super) fn refine(
 pub(super) fn refine_scratch_bytes(geometry: &Geometry, threads: usize) -> usize {
     let (len, channels) = (group_len(geometry, KEPT_TERMS), geometry.coarse.channels);
     let pieces = geometry.samples.div_ceil(samples_together(geometry));
-    geometry.terms().div_ceil(len) * Packed::bytes(channels, len)
+    Packed::many_bytes(geometry.terms().div_ceil(len), channels, len)
         + workers(threads, pieces) * (Scratch::bytes(ROWS, len) + Scratch::bytes(ROWS, channels))
 }
 
@@ -137,7 +134,7 @@ fn weight_pieces(geometry: &Geometry) -> (usize, usize) {
 pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coarse: &Reader) -> Vec<f32> {
     let (groups, (_, segment)) = (groups(geometry, KEPT_TERMS), weight_pieces(geometry));
     let (len, channels) = (groups[0].terms.len(), geometry.coarse.channels);
-    let mut totals: Vec<_> = groups.iter().map(|_| Scratch::zeros(len, channels)).collect();
+    let mut totals = Scratch::many(groups.len(), len, channels);
     let mut merged = 0;
     for_each_then_merge(
         0..groups.len() * geometry.rows().div_ceil(segment),
@@ -168,5 +165,6 @@ pub(super) fn weight_scratch_bytes(geometry: &Geometry, threads: usize) -> usize
     let (len, channels) = (group_len(geometry, KEPT_TERMS), geometry.coarse.channels);
     let ((groups, segment), sums) = (weight_pieces(geometry), Scratch::bytes(len, channels));
     let each = Scratch::bytes(ROWS, len) + Scratch::bytes(ROWS, channels) + sums;
-    groups * sums + workers(threads, groups * geometry.rows().div_ceil(segment)) * each
+    Scratch::many_bytes(groups, len, channels)
+        + workers(threads, groups * geometry.rows().div_ceil(segment)) * each
 }

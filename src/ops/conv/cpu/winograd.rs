@@ -4,6 +4,7 @@
 //! share a block: they transform its inputs, multiply each of the 36 positions, and transform back. So
 //! scratch hardly grows with the threads, and no sum depends on them.
 
+use std::iter::repeat_n;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -69,7 +70,7 @@ impl<'a> Tiling<'a> {
     }
 
     fn transformed(self, side: Side) -> Transformed {
-        std::array::from_fn(|_| Scratch::zeros(self.capacity, side.channels))
+        Scratch::many(POSITIONS, self.capacity, side.channels).try_into().ok().expect("one for each position")
     }
 
     /// Hands `transform` each strip of each plane: the plane among all samples', the strip within it, room
@@ -194,21 +195,20 @@ impl<'a> Tiling<'a> {
 }
 
 /// For each position and plane of the kernel, `[fine channels, coarse channels]`.
-fn transform_weights(isa: Isa, geometry: &Geometry, weights: Weights) -> Vec<[Packed; DEPTH]> {
-    let pack = |tap| {
-        Packed::from_fn(isa, geometry.fine.channels, geometry.coarse.channels, |fine, coarse| {
-            weights.values[weights.offset(tap, fine) + coarse * weights.coarse_stride]
-        })
-    };
-    let taps: Vec<_> = (0..geometry.taps()).into_par_iter().map(pack).collect();
-    let combine = |position, plane: usize| {
-        let terms = (0..PLANE_TAPS).map(|tap| (share(position, tap), &taps[plane * PLANE_TAPS + tap]));
-        Packed::combination(isa, &terms.filter(|(share, _)| *share != 0.0).collect::<Vec<_>>())
-    };
-    (0..POSITIONS)
-        .into_par_iter()
-        .map(|position| std::array::from_fn(|plane| combine(position, plane)))
-        .collect()
+fn transform_weights(isa: Isa, geometry: &Geometry, weights: Weights) -> Vec<Packed> {
+    let zeros =
+        |count| Packed::many(isa, repeat_n([geometry.fine.channels, geometry.coarse.channels], count));
+    let (mut taps, mut transformed) = (zeros(geometry.taps()), zeros(POSITIONS * DEPTH));
+    taps.par_iter_mut().enumerate().for_each(|(tap, packed)| {
+        packed
+            .fill(|fine, coarse| weights.values[weights.offset(tap, fine) + coarse * weights.coarse_stride]);
+    });
+    transformed.par_iter_mut().enumerate().for_each(|(index, sum)| {
+        let terms =
+            (0..PLANE_TAPS).map(|tap| share(index / DEPTH, tap)).zip(&taps[index % DEPTH * PLANE_TAPS..]);
+        terms.filter(|(share, _)| *share != 0.0).for_each(|(share, tap)| sum.add_scaled(isa, share, tap));
+    });
+    transformed
 }
 
 pub(super) fn coarsen(
@@ -232,7 +232,7 @@ pub(super) fn coarsen(
         tiling.transform_inputs(isa, &block, fine, &mut inputs);
         let in_plane = block.strips.len() * tiling.across;
         for_each(
-            products.iter_mut().zip(&inputs).zip(&weights),
+            products.iter_mut().zip(&inputs).zip(weights.chunks(DEPTH)),
             || (),
             |(), ((product, inputs), weights)| {
                 for (plane, weights) in weights.iter().enumerate() {
@@ -267,9 +267,8 @@ pub(super) fn coarsen(
 }
 
 pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coarse: &Reader) -> Vec<f32> {
-    let (tiling, blank) =
-        (Tiling::new(geometry), || Scratch::zeros(geometry.fine.channels, geometry.coarse.channels));
-    let mut sums: Vec<_> = (0..POSITIONS * DEPTH).map(|_| blank()).collect();
+    let zeros = |count| Scratch::many(count, geometry.fine.channels, geometry.coarse.channels);
+    let (tiling, mut sums) = (Tiling::new(geometry), zeros(POSITIONS * DEPTH));
     let (mut inputs, mut factors) = (tiling.transformed(geometry.fine), tiling.transformed(geometry.coarse));
     for block in tiling.blocks() {
         tiling.transform_inputs(isa, &block, fine, &mut inputs);
@@ -287,28 +286,28 @@ pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coar
         );
     }
     drop((inputs, factors));
-    let of_tap = |tap: usize| {
-        let mut total = blank();
+    let mut taps = zeros(geometry.taps());
+    taps.par_iter_mut().enumerate().for_each(|(tap, total)| {
         for (position, sums) in sums.chunks(DEPTH).enumerate() {
             let share = share(position, tap % PLANE_TAPS);
             for row in (0..geometry.fine.channels).filter(|_| share != 0.0) {
                 add_scaled(isa, total.padded_row_mut(row), share, sums[tap / PLANE_TAPS].padded_row(row));
             }
         }
-        total
-    };
-    let taps: Vec<_> = (0..geometry.taps()).into_par_iter().map(of_tap).collect();
+    });
     drop(sums);
     in_weight_order(geometry, |tap, channel| taps[tap].row(channel))
 }
 
 pub(super) fn scratch_bytes(geometry: &Geometry, for_weights: bool, threads: usize) -> usize {
     let (tiling, Geometry { fine, coarse, .. }) = (Tiling::new(geometry), *geometry);
-    let matrix = if for_weights { Scratch::bytes } else { Packed::bytes }(fine.channels, coarse.channels);
-    let block = POSITIONS
-        * (Scratch::bytes(tiling.capacity, fine.channels) + Scratch::bytes(tiling.capacity, coarse.channels));
+    let matrices = |count| if for_weights { Scratch::many_bytes } else { Packed::many_bytes }(count, fine.channels, coarse.channels);
+    let block: usize = [fine, coarse]
+        .iter()
+        .map(|side| Scratch::many_bytes(POSITIONS, tiling.capacity, side.channels))
+        .sum();
     let tile = POSITIONS * padded(fine.channels.max(coarse.channels)) * FLOAT;
     let strips = geometry.samples * coarse.size[0] * tiling.down * size_of::<&[f32]>();
     let running = block + workers(threads, tiling.capacity / tiling.across) * tile + strips;
-    POSITIONS * DEPTH * matrix + running.max(geometry.taps() * matrix)
+    matrices(POSITIONS * DEPTH) + running.max(matrices(geometry.taps()))
 }
