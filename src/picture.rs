@@ -32,36 +32,61 @@ pub(crate) struct Panels {
     pub(crate) legend: Vec<(String, RGBColor)>,
 }
 
-impl Panels {
-    /// The peak of drawing them as a PNG: the rasters, the picture, and the encoder with its output.
-    pub(crate) fn bytes([rows, columns]: [usize; 2], side: usize, legend: usize) -> usize {
-        let (pitch, width) =
-            (side + GAP as usize, (columns * (side + GAP as usize) + GAP as usize).max(NARROWEST as usize));
-        let height =
-            rows * pitch + 100 + legend.div_ceil(width / LEGEND_ENTRY.0 as usize) * LEGEND_ENTRY.1 as usize;
-        7 * width * height + 512 * KIB
+/// Where the parts of [`Panels`] go.
+#[derive(Clone, Copy)]
+pub(crate) struct Frame {
+    /// The rows and columns of panels.
+    pub(crate) panels: [usize; 2],
+    /// Those of one raster.
+    pub(crate) raster: [usize; 2],
+    pub(crate) side: usize,
+    pub(crate) legend_entries: usize,
+}
+
+impl Frame {
+    /// For each pixel of a raster: itself, and its share of a growing file.
+    pub(crate) const PIXEL_BYTES: usize = 9;
+
+    /// The peak of drawing a PNG: the rasters, the picture, and the encoder with its output.
+    pub(crate) fn bytes(self) -> usize {
+        let ((width, height), pixels) =
+            (self.size(), self.panels.iter().chain(&self.raster).product::<usize>());
+        3 * (width * height) as usize + Self::PIXEL_BYTES * pixels + 512 * KIB
     }
 
     /// The factor, and a panel's size with its gap.
-    fn panel(&self) -> (u32, (u32, u32)) {
-        let Raster { width, pixels } = &self.rasters[0];
-        let zoom = (self.side / (*width).max(pixels.len() / width)).max(1);
-        (zoom as u32, ((zoom * width) as u32 + GAP, (zoom * (pixels.len() / width)) as u32 + GAP))
+    fn panel(self) -> (u32, (u32, u32)) {
+        let zoom = (self.side / self.raster[0].max(self.raster[1])).max(1);
+        let [down, across] = self.raster.map(|len| (zoom * len) as u32 + GAP);
+        (zoom as u32, (across, down))
     }
 
-    fn width(&self) -> u32 {
-        (self.captions.len() as u32 * self.panel().1.0 + GAP).max(NARROWEST)
+    fn width(self) -> u32 {
+        (self.panels[1] as u32 * self.panel().1.0 + GAP).max(NARROWEST)
     }
 
-    fn legend_top(&self) -> u32 {
-        CAPTION + self.rasters.len().div_ceil(self.captions.len()) as u32 * self.panel().1.1
+    fn legend_top(self) -> u32 {
+        CAPTION + self.panels[0] as u32 * self.panel().1.1
+    }
+
+    fn size(self) -> (u32, u32) {
+        let lines = (self.legend_entries as u32).div_ceil(self.width() / LEGEND_ENTRY.0);
+        (self.width(), TITLE + self.legend_top() + lines * LEGEND_ENTRY.1)
+    }
+}
+
+impl Panels {
+    fn frame(&self) -> Frame {
+        let (Raster { width, pixels }, columns) = (&self.rasters[0], self.captions.len());
+        let (panels, raster) =
+            ([self.rasters.len().div_ceil(columns), columns], [pixels.len() / width, *width]);
+        Frame { panels, raster, side: self.side, legend_entries: self.legend.len() }
     }
 }
 
 impl Figure for Panels {
     fn size(&self) -> (u32, u32) {
-        let lines = (self.legend.len() as u32).div_ceil(self.width() / LEGEND_ENTRY.0);
-        (self.width(), TITLE + self.legend_top() + lines * LEGEND_ENTRY.1)
+        self.frame().size()
     }
 
     fn title(&self) -> String {
@@ -69,8 +94,9 @@ impl Figure for Panels {
     }
 
     fn draw<B: DrawingBackend>(&self, canvas: &Canvas<B>) -> Drawn<B> {
-        let ((zoom, (across, down)), columns) = (self.panel(), self.captions.len() as u32);
-        let (left, font) = ((self.width() + GAP - columns * across) / 2, TextStyle::from((FONT, 17)));
+        let frame = self.frame();
+        let ((zoom, (across, down)), columns) = (frame.panel(), self.captions.len() as u32);
+        let (left, font) = ((frame.width() + GAP - columns * across) / 2, TextStyle::from((FONT, 17)));
         for (column, caption) in (0..).zip(&self.captions) {
             canvas.draw_text(caption, &font, ((left + column * across) as i32, 4))?;
         }
@@ -81,11 +107,11 @@ impl Figure for Panels {
                 canvas.draw_pixel(((corner.0 + x) as i32, (corner.1 + y) as i32), colour)?;
             }
         }
-        let in_line = self.width() / LEGEND_ENTRY.0;
+        let in_line = frame.width() / LEGEND_ENTRY.0;
         for (index, (name, colour)) in (0..).zip(&self.legend) {
             let (x, y) = (
                 (GAP + index % in_line * LEGEND_ENTRY.0) as i32,
-                (self.legend_top() + index / in_line * LEGEND_ENTRY.1) as i32,
+                (frame.legend_top() + index / in_line * LEGEND_ENTRY.1) as i32,
             );
             canvas.draw(&Rectangle::new([(x, y), (x + 15, y + 15)], colour.filled()))?;
             canvas.draw_text(name, &font, (x + 22, y))?;

@@ -51,6 +51,10 @@ impl BatchNorm {
         }
     }
 
+    pub(crate) fn with_weight(self, value: f32) -> Self {
+        Self { weight: Param::from_tensor(self.weight.val().detach().full_like(value)), ..self }
+    }
+
     /// `[rows, channels]` to the same.
     pub(crate) fn forward(&self, input: Tensor<2>, pass: &mut Pass) -> Flow<Tensor<2>> {
         let rows = 0..input.dims()[0];

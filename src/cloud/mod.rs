@@ -18,7 +18,7 @@ use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;
 pub(crate) use survey::Survey;
-pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TileSurvey};
+pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TilePoint, TileSurvey};
 use tree::{Node, Tree};
 
 use crate::error::{Error, Result};

@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use super::Piece;
 use super::tiles::{Cutter, random_square};
-use crate::cloud::{GROUNDS, RASTER_BYTES, SQUARE, Square, Tile, TileSurvey, ground_bytes, grounds};
+use crate::cloud::{
+    GROUNDS, RASTER_BYTES, SQUARE, Square, Tile, TilePoint, TileSurvey, ground_bytes, grounds,
+};
 use crate::error::{Error, Result};
 use crate::formats::scan::ScanFile;
 use crate::random::Key;
@@ -99,8 +101,26 @@ pub(crate) struct Blocks {
     pub(crate) points: usize,
     /// A block's side and height, in the scan's units.
     pub(crate) block: f64,
+    /// The natural logarithm of the most that training scales heights and intensities by.
+    pub(crate) jitter: f64,
     #[serde(skip)]
     pub(crate) vocabulary: Vocabulary,
+}
+
+/// Factors that vary a block in training.
+#[derive(Clone, Copy)]
+pub(super) struct Jitter {
+    stretch: f32,
+    brightness: f32,
+}
+
+impl Jitter {
+    pub(super) const NONE: Self = Self { stretch: 1.0, brightness: 1.0 };
+
+    /// The lowest eighth of a block stays as it is, since classes of vegetation are told by height there.
+    fn stretched(self, height: f32) -> f32 {
+        height + (self.stretch - 1.0) * (height - SQUARE as f32 / 8.0).max(0.0)
+    }
 }
 
 pub(super) type Grounds = Vec<[f32; GROUNDS]>;
@@ -165,24 +185,25 @@ impl Blocks {
     /// A point's position in the unit cube (up, then the square's axes), its heights, and its features.
     pub(super) fn describe(
         &self,
-        tile: &Tile,
-        grounds: &Grounds,
-        cell: usize,
-        point: usize,
+        point: &TilePoint,
+        grounds: [f32; GROUNDS],
         place: [f32; 2],
+        jitter: Jitter,
         values: &mut [f32],
     ) {
-        let (point, grounds) = (&tile.points[point], grounds[cell]);
         let mut values = values.iter_mut();
         let mut put = |value: f32| *values.next().expect("a point's width") = value;
-        put(((point.height - grounds[GROUNDS - 1] + 0.5) / SQUARE as f32).min(1.0));
+        let heights = grounds.map(|ground| jitter.stretched(point.height - ground));
+        put(((heights[GROUNDS - 1] + 0.5) / SQUARE as f32).min(1.0));
         place.into_iter().for_each(&mut put);
         // A logarithm keeps both a kerb and a tree within a small range.
-        grounds.into_iter().for_each(|ground| put((8.0 * (point.height - ground)).max(0.0).ln_1p() / 2.0));
+        heights.into_iter().for_each(|height| put((8.0 * height).max(0.0).ln_1p() / 2.0));
         let [number, of] = point.returns;
         for feature in &self.vocabulary.features {
             match feature {
-                Feature::Intensity => put(point.intensity.abs().ln_1p().copysign(point.intensity)),
+                Feature::Intensity => {
+                    put((point.intensity.abs() * jitter.brightness).ln_1p().copysign(point.intensity))
+                }
                 Feature::Returns => {
                     [f32::from(number <= 1), f32::from(number >= of), f32::from(of.max(1)).ln()]
                         .into_iter()
@@ -275,14 +296,23 @@ impl Cutter for Blocks {
         values: &mut [f32],
     ) {
         let centre = &tile.points[centres[key.with_name("centre").below(centres.len())] as usize];
-        let (square, width) = (random_square(centre.place(), SQUARE.into(), key), self.vocabulary.width());
+        let factor = |name| (self.jitter as f32 * (2.0 * key.with_name(name).unit() - 1.0)).exp();
+        let square = random_square(centre.place(), (SQUARE as f32 * factor("side").sqrt()).into(), key);
+        let (jitter, width) =
+            (Jitter { stretch: factor("height"), brightness: factor("intensity") }, self.vocabulary.width());
         self.for_each_slot(
             tile,
             &square,
             [0, 1],
             key.with_name("phase").unit(),
             |slot, cell, point, place| match piece.array {
-                0 => self.describe(tile, grounds, cell, point, place, &mut values[slot * width..][..width]),
+                0 => self.describe(
+                    &tile.points[point],
+                    grounds[cell],
+                    place,
+                    jitter,
+                    &mut values[slot * width..][..width],
+                ),
                 _ => {
                     values[slot] =
                         self.vocabulary.label(tile.points[point].class).map_or(-1.0, |label| label as f32)

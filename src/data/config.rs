@@ -71,6 +71,9 @@ impl Preparation {
         Ok(Self::Blocks(Blocks {
             points: settings.count("data.points", 2..=MOST_POINTS)?.unwrap_or(4096),
             block: settings.number("data.block", LENGTH, is_length)?.unwrap_or(16.0),
+            jitter: settings
+                .number("data.jitter", "a number from 0 to 1", |jitter| (0.0..=1.0).contains(&jitter))?
+                .unwrap_or(0.0),
             vocabulary,
         }))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::blocks::{Blocks, Grounds, count_points};
+use super::blocks::{Blocks, Grounds, Jitter, count_points};
 use super::{Footprint, Piece, Source};
 use crate::cloud::{RASTER_BYTES, SQUARE, Square, Tile, TileSurvey, ground_bytes, grounds};
 use crate::error::Result;
@@ -109,11 +109,10 @@ impl Source for Cover {
             |(), (&(centre, part), values)| {
                 self.blocks.for_each_slot(tile, &square(centre), part, 0.0, |slot, cell, point, place| {
                     self.blocks.describe(
-                        tile,
-                        grounds,
-                        cell,
-                        point,
+                        &tile.points[point],
+                        grounds[cell],
                         place,
+                        Jitter::NONE,
                         &mut values[slot * width..][..width],
                     );
                 });

@@ -147,7 +147,7 @@ impl Tape {
                 (0, scratch, scratch)
             }
             (false, true) => (3 * column, input.bytes() + output + 6 * column, input.bytes()),
-            (false, false) => (8 * 3 * column, output + 18 * column, output + 2 * input.bytes()),
+            (false, false) => (8 * 3 * column, output + 18 * column, 8 * output + 2 * input.bytes()),
         };
         self.apply(
             layer,

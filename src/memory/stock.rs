@@ -15,7 +15,9 @@ pub(super) fn matmul_scratch(rows: usize, depth: usize, columns: usize) -> usize
 /// The rows are packed only if they are transposed, which makes them a layer's inputs, or if the columns
 /// are so many that the output is larger anyway.
 pub(super) fn gemm_packing(rows: usize, depth: usize, columns: usize) -> usize {
-    depth.min(GEMM_DEPTH) * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64) * FLOAT
+    depth.div_ceil(depth.div_ceil(GEMM_DEPTH))
+        * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64)
+        * FLOAT
 }
 
 /// The packing buffers that stay with the threads once they have run Burn's matmul.

@@ -197,7 +197,7 @@ pub(crate) trait Model: State + Send {
     fn differentiate(&self, objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome>;
 
     /// The first objective's loss in eval mode, and how many terms it is the mean of.
-    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)>;
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)>;
 
     /// In eval mode: `[samples, values of an output]`, for one chunk.
     fn infer(

@@ -144,10 +144,21 @@ impl Settings {
         expected: &str,
         fits: fn(f64) -> bool,
     ) -> Result<Option<[f64; N]>> {
+        Ok(self
+            .so_many_numbers(key, N, expected, fits)?
+            .map(|numbers| std::array::from_fn(|index| numbers[index])))
+    }
+
+    pub(crate) fn so_many_numbers(
+        &mut self,
+        key: &'static str,
+        len: usize,
+        expected: &str,
+        fits: fn(f64) -> bool,
+    ) -> Result<Option<Vec<f64>>> {
         self.take(key, expected, |entry| {
-            let numbers =
-                entry.list()?.into_iter().map(|value| finite(&value).filter(|&number| fits(number)));
-            numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+            let list = entry.list().filter(|list| list.len() == len)?;
+            list.iter().map(|value| finite(value).filter(|&number| fits(number))).collect()
         })
     }
 

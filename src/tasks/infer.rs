@@ -111,21 +111,21 @@ impl<'a> Evaluator<'a> {
 
     /// The mean loss over one epoch, and its samples.
     pub(super) fn score(&mut self, watcher: &mut dyn Watcher) -> Result<(f64, usize)> {
-        let (steps, mut sum, mut all_terms, mut samples) = (self.source.steps_per_epoch(), 0.0, 0, 0);
+        let (steps, mut sum, mut all_terms, mut samples) = (self.source.steps_per_epoch(), 0.0, 0.0, 0);
         watcher.start(steps, "batch");
         for step in 1..=steps {
             let mut batch = begin(self.config, &mut *self.source, step, &self.plan)?;
             let (loss, terms) = self.model.score(&mut batch, self.plan.strategy)?;
             (sum, all_terms, samples) =
-                (sum + loss * terms as f64, all_terms + terms, samples + batch.split.samples);
+                (sum + loss * terms, all_terms + terms, samples + batch.split.samples);
             watcher.advance(step, "");
         }
-        if all_terms == 0 {
+        if all_terms == 0.0 {
             return Err(Error::Usage(
                 "--data: every label is -1, so there is nothing to score; use labelled data".into(),
             ));
         }
-        Ok((sum / all_terms as f64, samples))
+        Ok((sum / all_terms, samples))
     }
 }
 

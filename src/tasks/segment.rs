@@ -17,7 +17,7 @@ use crate::memory::planner::Job;
 use crate::memory::process;
 use crate::models::state::values;
 use crate::models::{Part, Work, most_likely};
-use crate::picture::{Panels, TopView, class_legend};
+use crate::picture::{Frame, Panels, TopView, class_legend};
 use crate::plot::Figure;
 use crate::size::{Bytes, FLOAT, counted};
 use crate::train::{RunConfig, Watcher, Workload};
@@ -138,8 +138,8 @@ pub(crate) fn segment(
     let survey = blocks.survey(file.clone())?;
     let facts = survey.facts.clone();
     let (mut copy, picture) = (facts.create_copy(out, codes)?, png.map(AtomicFile::create).transpose()?);
-    let drawing =
-        Panels::bytes([1, 1], SIDE, codes.len()) + facts.points.min(SIDE * SIDE) * TopView::PIXEL_BYTES;
+    let frame = Frame { panels: [1, 1], raster: [1, 1], side: SIDE, legend_entries: codes.len() };
+    let drawing = frame.bytes() + facts.points.min(SIDE * SIDE) * (TopView::PIXEL_BYTES + Frame::PIXEL_BYTES);
     let writing = 2 * BUFFER_BYTES + if has_extension(out, "laz") { facts.compressing_bytes } else { 0 };
     let classification =
         Classification::plan(config, blocks, survey, writing + if png.is_some() { drawing } else { 0 })?;

@@ -2,8 +2,10 @@
 
 mod arrays;
 mod bad_input;
+mod lidar;
 #[cfg(target_os = "linux")]
 mod memory;
 mod pytorch;
 mod support;
 mod training;
+mod voxel;

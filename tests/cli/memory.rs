@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::lidar;
 use crate::support::{MIB, Sandbox, TINY, noise, number, scan};
 
 #[test]
@@ -42,11 +43,72 @@ fn the_predicted_peak_is_within_a_tenth_of_the_measured_one_and_never_under() {
             let line = format!(
                 "summary --config pointcloud-full.toml --set memory.budget=2g --set memory.strategy={strategy} {case} --measure"
             );
-            let summary = sandbox.run(&line);
-            let ratio = number(&summary["peak_bytes"]) / number(&summary["measured_peak_bytes"]);
-            assert!((1.0..=1.1).contains(&ratio), "{line}: {ratio}");
+            measured_as_predicted(&sandbox, &line);
         }
     }
+}
+
+/// Returns the measured peak.
+#[track_caller]
+fn measured_as_predicted(sandbox: &Sandbox, line: &str) -> f64 {
+    let summary = sandbox.run(line);
+    let ratio = number(&summary["peak_bytes"]) / number(&summary["measured_peak_bytes"]);
+    assert!((1.0..=1.1).contains(&ratio), "{line}: {ratio}");
+    number(&summary["measured_peak_bytes"])
+}
+
+#[test]
+fn the_forecast_holds_for_convolutional_models() {
+    let sandbox = Sandbox::new();
+    for plan in ["plain", "chunked --set memory.chunk=3", "fused --set memory.chunk=3", "fused"] {
+        for case in [
+            "voxel.toml --set model.in_channels=20 --set model.out_channels=40 --input 1,20,11,40,40",
+            "voxel.toml --set model.in_channels=9 --set model.out_channels=4 --set model.kernel=5 --input 2,9,11,40,30",
+            "lidar.toml --set model.widths=16,24 --set model.resolutions=12,4 --input 4,5000,13",
+        ] {
+            for mode in ["", "--inference"] {
+                let line = format!(
+                    "summary --config {case} --set threads=2 --set memory.strategy={plan} {mode} --measure"
+                );
+                measured_as_predicted(&sandbox, &line);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_voxel_blocks_peak_follows_the_grid() {
+    let sandbox = Sandbox::new();
+    let block = "summary --config voxel.toml --set model.in_channels=256 --set model.out_channels=256 --set threads=2";
+    let peaks = [16, 17, 24, 32].map(|side: u64| {
+        let peak = measured_as_predicted(
+            &sandbox,
+            &format!("{block} --input 1,256,{side},{side},{side} --inference --measure"),
+        );
+        assert!(peak <= (2 * side.pow(3) * 256 * 4 + 128 * MIB) as f64, "{peak} at {side}");
+        peak
+    });
+    assert!(peaks.is_sorted(), "{peaks:?}");
+    for (side, budget) in [(48, "640MiB"), (80, "2.5GiB")] {
+        let summary =
+            sandbox.run(&format!("{block} --input 1,256,{side},{side},{side} --set memory.budget={budget}"));
+        assert_eq!((&summary["fits"], &summary["chunk"]), (&json!(true), &json!(side)), "in a single pass");
+    }
+}
+
+#[test]
+fn tiles_and_grids_stay_within_the_smallest_budget() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tile.ply", lidar::tile(0, [0.0; 2], |_, label| label));
+    within_smallest_budget(
+        &sandbox,
+        &format!("train {} --set data.path=tile.ply --set train.steps=2", lidar::SMALL),
+    );
+    within_smallest_budget(&sandbox, "segment runs/lidar tile.ply --out out.ply --png out.png");
+    within_smallest_budget(&sandbox, "evaluate runs/lidar --data tile.ply");
+    within_smallest_budget(&sandbox, "train --config voxel.toml --set train.steps=1 --set train.batch=2");
+    sandbox.save("x.npy", "<f4", &[27, 30, 50, 50], &noise(0, 27 * 75_000));
+    within_smallest_budget(&sandbox, "infer runs/voxel --input x.npy --out y.npy");
 }
 
 /// Asks for the smallest budget of a command, and checks that it works and that a MiB less does not.

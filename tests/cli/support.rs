@@ -101,6 +101,20 @@ impl Sandbox {
         self.write(name, bytes);
     }
 
+    /// Puts files that [`save`](Self::save) wrote into an archive, as `numpy.savez` or `savez_compressed` would.
+    pub fn zip(&self, name: &str, members: &[&str], is_compressed: bool) {
+        let method =
+            if is_compressed { zip::CompressionMethod::Deflated } else { zip::CompressionMethod::Stored };
+        let mut archive = zip::ZipWriter::new(std::fs::File::create(self.path(name)).unwrap());
+        for member in members {
+            archive
+                .start_file(*member, zip::write::SimpleFileOptions::default().compression_method(method))
+                .unwrap();
+            std::io::Write::write_all(&mut archive, &self.read(member)).unwrap();
+        }
+        archive.finish().unwrap();
+    }
+
     /// Read by another implementation than the product's, in row-major order.
     pub fn load<T: npyz::Deserialize + Copy>(&self, name: &str) -> (Vec<usize>, Vec<T>) {
         let bytes = self.read(name);
@@ -173,4 +187,12 @@ pub fn scan(seed: u64, points: usize, side: f32, origin: [f32; 2]) -> Vec<u8> {
 
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+/// By the relative L2 distance. A NaN fails.
+#[track_caller]
+pub fn assert_near(found: &[f32], expected: &[f32], tolerance: f32) {
+    let error: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+    let error = (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+    assert!(found.len() == expected.len() && error <= tolerance, "off by {error}");
 }

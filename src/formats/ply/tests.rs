@@ -129,3 +129,41 @@ fn names_what_is_wrong() {
     );
     assert_eq!(doubt("1 2 3\n\n"), None);
 }
+
+fn relabelled(bytes: impl AsRef<[u8]>, classes: &[i16]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    let [from, to] = ["a.ply", "b.ply"].map(|name| folder.path().join(name));
+    std::fs::write(&from, bytes).unwrap();
+    let file = ScanFile::at(&from);
+    let mut copy = file.read(|_| ()).unwrap().create_copy(&to, classes).unwrap();
+    file.relabel(classes, &mut copy).and_then(|()| copy.commit()).unwrap();
+    std::fs::read(to).unwrap()
+}
+
+#[test]
+fn a_copy_of_a_text_file_changes_only_its_labels() {
+    let file = |first: &str, last: &str| {
+        let body = format!("{first} 1.50 2  3\n7 nan 0 0\n{last}\t4 5e0 6\n");
+        text("float", 3, &body)
+            .replace("property float x", "property uchar class\nproperty float x")
+            .replace('\n', "\r\n")
+    };
+    assert_eq!(String::from_utf8(relabelled(file("1", "200"), &[12, 3])).unwrap(), file("12", "3"));
+}
+
+#[test]
+fn a_file_without_labels_gains_them_and_keeps_all_else() {
+    let points = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]];
+    for before in
+        [binary(&points, true, "\r\n"), binary(&points, false, "\n"), text("int", 2, "1 2 3\n4 5 6").into()]
+    {
+        let ((old, old_facts), (new, facts)) =
+            (read(&before).unwrap(), read(relabelled(&before, &[300, 0])).unwrap());
+        assert_eq!(
+            new.iter().map(|point| point.attributes.class).collect::<Vec<_>>(),
+            [Some(300.0), Some(0.0)]
+        );
+        assert!(old.iter().zip(new).all(|(old, new)| old.position == new.position));
+        assert_eq!(facts.viewpoint, old_facts.viewpoint);
+    }
+}

@@ -89,9 +89,10 @@ impl Engine for Live<'_, '_, '_> {
         (output.raw - target.raw).square().flatten::<3>(2, 4).sum_dim(2).sum()
     }
 
-    fn cross_entropy(&mut self, logits: Gated, labels: Gated) -> Tensor<1> {
+    fn cross_entropy(&mut self, logits: Gated, labels: Gated, weights: &[f64]) -> Tensor<1> {
         let (logits, labels) = (logits.activate().flatten::<2>(0, 3), labels.raw.reshape([-1, 1]));
         let classes = Tensor::arange(0..logits.dims()[1] as i64, &labels.device()).float().unsqueeze::<2>();
-        -(log_softmax(logits, 1) * (labels - classes).equal_elem(0.0).float()).sum()
+        let weights = Tensor::<1>::from_floats(weights, &labels.device()).unsqueeze::<2>();
+        -(log_softmax(logits, 1) * ((labels - classes).equal_elem(0.0).float() * weights)).sum()
     }
 }

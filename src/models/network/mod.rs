@@ -72,7 +72,7 @@ pub(super) trait Engine {
     fn squared_error(&mut self, output: Self::Value, target: Self::Value) -> Self::Loss;
 
     /// A label of -1 adds nothing.
-    fn cross_entropy(&mut self, logits: Self::Value, labels: Self::Value) -> Self::Loss;
+    fn cross_entropy(&mut self, logits: Self::Value, labels: Self::Value, weights: &[f64]) -> Self::Loss;
 }
 
 pub(super) trait Design: Architecture + Clone + 'static {
@@ -82,8 +82,8 @@ pub(super) trait Design: Architecture + Clone + 'static {
 
     fn loss<E: Engine>(&self, objective: usize, engine: &mut E) -> Result<E::Loss, E::Stop>;
 
-    /// How many terms of the whole batch the loss is the mean of.
-    fn terms(&self, batch: &mut Batch) -> Result<usize>;
+    /// How many terms of the whole batch the loss is the mean of, by weight.
+    fn terms(&self, batch: &mut Batch) -> Result<f64>;
 
     fn preview(model: &Built<Self>, batch: Batch, preparation: &Preparation) -> Result<Preview>;
 }
@@ -143,7 +143,7 @@ impl<D: Design> Built<D> {
         batch: &'a mut Batch,
         strategy: Strategy,
     ) -> Result<impl FnMut(&Network, Range<usize>, &mut Pass) -> Flow<Tensor<1>>> {
-        let terms = self.design.terms(batch)?.max(1) as f64;
+        let terms = Some(self.design.terms(batch)?).filter(|&terms| terms > 0.0).unwrap_or(1.0);
         Ok(move |network: &Network, chunk, pass: &mut Pass| {
             Ok(self.design.loss(objective, &mut Live { network, batch, chunk, strategy, pass })? / terms)
         })
@@ -170,7 +170,7 @@ impl<D: Design> Model for Built<D> {
         }
     }
 
-    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)> {
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
         let (split, terms) = (batch.split, self.design.terms(batch)?);
         Ok((chunk::evaluate(&self.network, split, self.share(0, batch, strategy)?)?, terms))
     }

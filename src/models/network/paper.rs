@@ -151,7 +151,7 @@ impl Engine for Paper<'_> {
         })
     }
 
-    fn cross_entropy(&mut self, logits: Gated, labels: Gated) -> Value {
+    fn cross_entropy(&mut self, logits: Gated, labels: Gated, _: &[f64]) -> Value {
         self.layer([logits, labels], |tape, inputs, _| tape.cross_entropy("cross_entropy", inputs))
     }
 }

@@ -27,6 +27,8 @@ pub(in crate::models) struct UnitSpec {
     pub(in crate::models) has_bias: bool,
     /// With its epsilon. A norm is always followed by an activation.
     pub(in crate::models) norm: Option<(String, f64)>,
+    /// The norm's initial weight.
+    pub(in crate::models) gain: f32,
     /// With its slope below zero.
     pub(in crate::models) activation: Option<(String, f32)>,
 }
@@ -65,6 +67,7 @@ impl UnitSpec {
             padding,
             is_transposed: false,
             has_bias: true,
+            gain: 1.0,
             norm,
             activation,
         }
@@ -126,7 +129,9 @@ impl Unit {
         Self {
             weight: draw(0, shape.iter().product()),
             bias: spec.has_bias.then(|| draw(1, spec.channels[1])),
-            norm: spec.norm.as_ref().map(|(_, epsilon)| BatchNorm::new(spec.channels[1], *epsilon, device)),
+            norm: spec.norm.as_ref().map(|(_, epsilon)| {
+                BatchNorm::new(spec.channels[1], *epsilon, device).with_weight(spec.gain)
+            }),
             spec,
         }
     }

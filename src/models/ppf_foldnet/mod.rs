@@ -132,12 +132,12 @@ impl Model for PpfFoldNet {
         }
     }
 
-    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, usize)> {
+    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
         let split = batch.split;
         let sum = chunk::evaluate(self, split, |model, samples, pass| {
             model.summed_loss(batch.load(samples)?, strategy, pass)
         })?;
-        Ok((sum / split.samples as f64, split.samples))
+        Ok((sum / split.samples as f64, split.samples as f64))
     }
 
     fn infer(

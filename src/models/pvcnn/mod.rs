@@ -29,6 +29,8 @@ const LEVEL_UNITS: usize = 3;
 pub(crate) struct Config {
     #[serde(flatten)]
     vocabulary: Vocabulary,
+    /// What each class's points count for in the loss.
+    class_weights: Vec<f64>,
     /// Each level's channels.
     widths: Vec<usize>,
     /// Each level's voxels along a block's side.
@@ -63,7 +65,13 @@ impl Config {
             );
             return Err(settings.refuse(key, problem));
         }
+        let expected = format!("a positive number for each of model.classes, {classes:?}");
+        let class_weights =
+            settings.so_many_numbers("model.class_weights", classes.len(), &expected, |weight| {
+                (1e-6..=1e6).contains(&weight)
+            })?;
         Ok(Self {
+            class_weights: class_weights.unwrap_or(vec![1.0; classes.len()]),
             vocabulary: Vocabulary {
                 classes: classes.into_iter().map(|class| class as i16).collect(),
                 features,
@@ -110,12 +118,13 @@ impl Design for Config {
         let mut levels = vec![engine.activate(stem)];
         for (level, &side) in self.resolutions.iter().enumerate() {
             let (first, name) = (1 + LEVEL_UNITS * level, |layer: &str| format!("levels.{level}.{layer}"));
+            // First, since Burn goes back through the shorter branch last, and the forecast in reverse order.
+            let own = engine.unit(first + 2, levels[level].clone(), None)?;
             let mut grid = engine.voxelize(&name("voxelize"), levels[level].clone(), positions.clone(), side);
             for unit in [first, first + 1] {
                 grid = engine.unit(unit, grid, None)?;
             }
             let around = engine.devoxelize(&name("devoxelize"), grid, positions.clone());
-            let own = engine.unit(first + 2, levels[level].clone(), None)?;
             levels.push(engine.add(&name("add"), [around, own]));
         }
         let (head, joined) = (1 + LEVEL_UNITS * self.widths.len(), engine.join("join", levels));
@@ -125,14 +134,15 @@ impl Design for Config {
 
     fn loss<E: Engine>(&self, _: usize, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let (logits, labels) = (self.output(Part::Whole, engine)?, engine.load(1, None)?);
-        Ok(engine.cross_entropy(logits, labels))
+        Ok(engine.cross_entropy(logits, labels, &self.class_weights))
     }
 
-    fn terms(&self, batch: &mut Batch) -> Result<usize> {
+    fn terms(&self, batch: &mut Batch) -> Result<f64> {
         let points = batch.shapes()[1][0];
-        batch.split.chunks().try_fold(0, |terms, samples| {
+        batch.split.chunks().try_fold(0.0, |terms, samples| {
             let labels = values(batch.flat(Piece { array: 1, samples, slices: 0..points })?);
-            Ok(terms + labels.iter().filter(|&&label| label >= 0.0).count())
+            let labelled = labels.into_iter().filter(|&label| label >= 0.0);
+            Ok(terms + labelled.map(|label| self.class_weights[label as usize]).sum::<f64>())
         })
     }
 

@@ -8,17 +8,21 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::models::network::{Built, rehearse_inference};
 use crate::models::state::values;
 use crate::models::{Model, Part, Preview, most_likely};
-use crate::picture::{Panels, TopView, class_legend};
+use crate::picture::{Frame, Panels, TopView, class_legend};
 use crate::plot::Figure;
 
 const DRAWN_BLOCKS: usize = 3;
 const SIDE: usize = 300;
 
+/// Along the side of a block of so many points.
+fn pixels(points: usize) -> usize {
+    (points / 3).isqrt().clamp(1, SIDE)
+}
+
 pub(super) fn preview(model: &Built<Config>, batch: Batch) -> Result<Preview> {
     let (mut batch, classes) = (batch.truncated(DRAWN_BLOCKS), &model.design.vocabulary.classes);
     let (count, width) = (batch.shapes()[0][0], batch.shapes()[0][1]);
-    let (legend, pixels) =
-        (class_legend(classes, batch.has_las_classes()), (count / 3).isqrt().clamp(1, SIDE));
+    let (legend, pixels) = (class_legend(classes, batch.has_las_classes()), pixels(count));
     let (mut rasters, mut right, mut labelled) = (Vec::new(), 0, 0);
     for samples in batch.split.chunks() {
         let logits = values(model.infer(Part::Whole, &mut batch, samples.clone(), Strategy::Fused)?);
@@ -55,7 +59,7 @@ pub(super) fn rehearse(config: &Config, plan: &Plan, mut batch: PaperBatch) {
     batch.split.samples = batch.split.samples.min(DRAWN_BLOCKS);
     drop([rehearse_inference(config, plan, Part::Whole, &batch), batch.load(0, None), batch.load(1, None)]);
     batch.ledger.layer("");
-    batch
-        .ledger
-        .touch(Kind::Scratch, Panels::bytes([batch.split.samples, 2], SIDE, config.vocabulary.classes.len()));
+    let (panels, raster) = ([batch.split.samples, 2], [pixels(batch.shapes[0][0]); 2]);
+    let frame = Frame { panels, raster, side: SIDE, legend_entries: config.vocabulary.classes.len() };
+    batch.ledger.touch(Kind::Scratch, frame.bytes());
 }

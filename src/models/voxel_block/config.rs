@@ -42,7 +42,9 @@ impl Config {
 
 impl Design for Config {
     fn units(&self) -> Vec<UnitSpec> {
-        super::units("", [self.in_channels, self.out_channels], self.kernel).into()
+        let [first, last] = super::units("", [self.in_channels, self.out_channels], self.kernel);
+        // An output that starts far larger than a sparse target is pushed below zero, and stays there.
+        vec![first, UnitSpec { gain: 0.05, ..last }]
     }
 
     /// Each convolution uses up one reach of the halo around the chunk's own slices.
@@ -65,8 +67,8 @@ impl Design for Config {
         Ok(engine.squared_error(output, target))
     }
 
-    fn terms(&self, batch: &mut Batch) -> Result<usize> {
-        Ok(batch.split.samples * batch.shapes()[1].iter().product::<usize>())
+    fn terms(&self, batch: &mut Batch) -> Result<f64> {
+        Ok((batch.split.samples * batch.shapes()[1].iter().product::<usize>()) as f64)
     }
 
     fn preview(model: &Built<Self>, batch: Batch, preparation: &Preparation) -> Result<Preview> {

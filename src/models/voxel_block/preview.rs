@@ -11,7 +11,7 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::models::network::{Built, rehearse_inference};
 use crate::models::state::values;
 use crate::models::{Model, Part, Preview};
-use crate::picture::{Panels, Raster};
+use crate::picture::{Frame, Panels, Raster};
 use crate::plot::{Figure, short};
 use crate::size::FLOAT;
 
@@ -22,6 +22,10 @@ const SIDE: usize = 200;
 
 fn drawn_grids(shape: &[usize]) -> usize {
     (DRAWN_VOXELS / shape[..3].iter().product::<usize>()).clamp(1, DRAWN_GRIDS)
+}
+
+fn view_size(shape: &[usize], parts: usize) -> [usize; 2] {
+    [1, 2].map(|axis| (shape[axis] * parts).min(SIDE))
 }
 
 /// One grid from above. An occupancy shows its highest occupied part, and any other grid its mean.
@@ -35,7 +39,7 @@ struct View {
 
 impl View {
     fn new(shape: &[usize], parts: Option<usize>, finest: usize) -> Self {
-        let size = [1, 2].map(|axis| (shape[axis] * finest).min(SIDE));
+        let size = view_size(shape, finest);
         Self {
             shape: shape.try_into().expect("a grid"),
             parts,
@@ -144,9 +148,11 @@ pub(super) fn preview(model: &Built<Config>, batch: Batch, preparation: &Prepara
 pub(super) fn rehearse(config: &Config, plan: &Plan, mut batch: PaperBatch) {
     let (ledger, grids) = (batch.ledger, drawn_grids(&batch.shapes[0]).min(batch.split.samples));
     batch.split.samples = grids;
-    let _views = ledger.hold(Kind::Scratch, grids * 3 * SIDE * SIDE * FLOAT);
+    let most_parts = batch.shapes.iter().map(|shape| (shape[3] as f64).cbrt().round() as usize).max();
+    let raster = view_size(&batch.shapes[0], most_parts.unwrap_or(1));
+    let _views = ledger.hold(Kind::Scratch, grids * 3 * raster[0] * raster[1] * FLOAT);
     let outputs = rehearse_inference(config, plan, Part::Whole, &batch);
     drop([outputs, batch.load(0, Some(1)), batch.load(1, Some(1))]);
     ledger.layer("");
-    ledger.touch(Kind::Scratch, Panels::bytes([grids, 3], SIDE, 0));
+    ledger.touch(Kind::Scratch, Frame { panels: [grids, 3], raster, side: SIDE, legend_entries: 0 }.bytes());
 }

@@ -1,0 +1,84 @@
+//! Training on labelled tiles, then `segment` and `evaluate`.
+
+use serde_json::json;
+
+use crate::support::{Sandbox, noise, number};
+
+pub const SMALL: &str = "--config lidar.toml --set model.widths=8 --set model.resolutions=8 --set model.hidden=16 \
+                         --set data.points=256 --set data.block=8 --set optimizer.warmup_steps=0";
+const POINTS: usize = 4000;
+
+/// Ground (2) with a roof (6) and a tree (5), 24 m wide. `rename` gives the label that is written.
+pub fn tile(seed: u64, origin: [f64; 2], rename: fn(usize, i32) -> i32) -> String {
+    let properties =
+        "property double x\nproperty double y\nproperty double z\nproperty int label\nproperty float gps";
+    let mut text = format!("ply\nformat ascii 1.0\nelement vertex {POINTS}\n{properties}\nend_header\n");
+    for (index, draws) in noise(seed, 3 * POINTS).chunks(3).enumerate() {
+        // Steps of 1/1024 are exact at any origin.
+        let [x, y, z] = [0, 1, 2].map(|axis| (f64::from(draws[axis] + 1.0) * 12.0 * 1024.0).round() / 1024.0);
+        let (label, z) = match (x, y) {
+            (3.0..9.0, 3.0..15.0) => (6, 3.0),
+            (14.0..20.0, 12.0..21.0) => (5, 4.5 + z / 8.0),
+            _ => (2, z / 256.0),
+        };
+        text += &format!("{} {} {z} {} {index}.5\n", origin[0] + x, origin[1] + y, rename(index, label));
+    }
+    text
+}
+
+#[test]
+fn a_model_learns_one_tile_and_classifies_another_alike_at_any_origin() {
+    let (sandbox, far) = (Sandbox::new(), [770_500.0, 6_277_500.0]);
+    sandbox.write("train.ply", tile(0, [0.0; 2], |_, label| label));
+    sandbox.write("near.ply", tile(1, [0.0; 2], |_, label| label));
+    sandbox.write("far.ply", tile(1, far, |_, label| label));
+    sandbox
+        .run(&format!("train {SMALL} --set data.path=train.ply --set train.steps=150 --set train.out=run"));
+    assert!(sandbox.text("run/config.toml").contains("classes = [2, 5, 6]"));
+
+    let [near, moved] = ["near", "far"].map(|name| sandbox.run(&format!("evaluate run --data {name}.ply")));
+    assert!(number(&near["mean_iou"]) > 0.9 && near["points"] == POINTS, "{near}");
+    assert_eq!(near["confusion"], moved["confusion"]);
+
+    sandbox.write("blank.ply", tile(1, far, |_, _| -1));
+    let report = sandbox.run("segment run blank.ply --out classified.ply --png above.png");
+    let (found, truth) = (sandbox.text("classified.ply"), sandbox.text("far.ply"));
+    let wrong = found.lines().zip(truth.lines()).filter(|(found, truth)| found != truth).count();
+    assert_eq!(found.len(), truth.len());
+    assert_eq!(((1.0 - number(&near["accuracy"])) * POINTS as f64).round(), wrong as f64);
+    assert_eq!(report["points"], POINTS);
+    assert!(sandbox.picture("above.png").1.chunks(3).filter(|pixel| *pixel == [213, 94, 0]).count() > 10_000);
+}
+
+#[test]
+fn unseen_classes_are_reported_and_tiles_without_labels_are_refused_by_name() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tiles/good.ply", tile(0, [0.0; 2], |_, label| label));
+    sandbox.write("tiles/blank.ply", tile(1, [0.0; 2], |_, _| -1));
+    sandbox.write(
+        "water.ply",
+        tile(1, [0.0; 2], |index, label| if index < 30 { [9, -1, -1][index % 3] } else { label }),
+    );
+    let train = format!("train {SMALL} --set train.steps=1 --set train.out=run");
+    sandbox.refused(&format!("{train} --set data.path=tiles"), &["blank.ply", "no labels"]);
+    sandbox.refused(&format!("{train} --set data.path=water.ply --set model.classes=2,3"), &["class 3"]);
+    sandbox.refused(
+        &format!("{train} --set data.path=water.ply --set model.features=returns"),
+        &["water.ply", "no returns"],
+    );
+    sandbox.refused(
+        &format!("{train} --set data.path=water.ply --set data.block=0.1"),
+        &["water.ply", "data.block"],
+    );
+    sandbox.run(&format!("{train} --set data.path=tiles/good.ply"));
+
+    let score = sandbox.run("evaluate run --data water.ply");
+    assert_eq!((&score["unseen_classes"], &score["unlabelled_points"]), (&json!({ "9": 10 }), &json!(20)));
+    let shown =
+        String::from_utf8(sandbox.command("evaluate run --data water.ply").output().unwrap().stdout).unwrap();
+    assert!(shown.contains("10 points of class 9, which training never saw"), "{shown}");
+    sandbox.refused("evaluate run --data tiles", &["blank.ply", "no labels"]);
+    sandbox.refused("segment run water.ply --out water.ply", &["also an input"]);
+    sandbox.refused("segment run water.ply --out water.laz", &["water.laz", ".ply"]);
+    sandbox.refused("infer run --input x.npy --out y.npy --part encoder", &["pvcnn has no encoder"]);
+}
