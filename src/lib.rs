@@ -2,18 +2,20 @@
 //!
 //! Most of it is used through the `leanburn` and `train` commands. As a library it offers:
 //!
+//! - [`chunk`]: exact chunked training, a summary and a budget for your own Burn model;
 //! - [`ops`]: fused operations on Burn tensors, with gradients;
 //! - [`memory`]: the size of any Burn module, and the measured memory of running it;
 //! - [`models`]: trained models of the zoo as Burn modules.
 
+pub mod chunk;
 #[doc(hidden)]
 pub mod cli;
 pub mod memory;
 pub mod models;
 pub mod ops;
 
-mod chunk;
 mod cloud;
+mod contact_sheet;
 mod data;
 mod error;
 mod formats;

@@ -59,11 +59,12 @@ fn failed(problem: impl std::fmt::Display) -> Error {
     Error::Failed(format!("cannot draw a picture: {problem}"))
 }
 
-/// `pixels` are RGB.
+/// `pixels` are RGB, or grey if there is one byte for each.
 pub(crate) fn png((width, height): (u32, u32), pixels: &[u8]) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut encoder = png::Encoder::new(&mut bytes, width, height);
-    encoder.set_color(png::ColorType::Rgb);
+    let is_grey = pixels.len() == width as usize * height as usize;
+    encoder.set_color(if is_grey { png::ColorType::Grayscale } else { png::ColorType::Rgb });
     let mut writer = encoder.write_header().map_err(failed)?;
     writer.write_image_data(pixels).and_then(|()| writer.finish()).map_err(failed)?;
     Ok(bytes)

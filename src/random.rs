@@ -11,9 +11,11 @@ pub(crate) enum Purpose {
     Neighbours = 4,
     Synthetic = 5,
     Squares = 6,
+    Dropout = 7,
+    Noise = 8,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Key(u64);
 
 /// SplitMix64's output function.
@@ -44,6 +46,11 @@ impl Key {
     /// Uniform in `0..1`.
     pub(crate) fn unit(self) -> f32 {
         (self.0 >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// Standard normal, by Box and Muller's method.
+    pub(crate) fn normal(self) -> f32 {
+        (-2.0 * (1.0 - self.unit()).ln()).sqrt() * (std::f32::consts::TAU * self.with(0).unit()).cos()
     }
 
     /// Uniform in `0..count`.

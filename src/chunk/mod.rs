@@ -1,18 +1,43 @@
-//! Exact chunked training, for any model whose samples are tied together only by [`BatchNorm`].
+//! Exact chunked training for any Burn model whose samples are tied together only by [`BatchNorm`].
 //!
-//! Treat each norm call's batch mean μ and variance v as inputs of the model, and chunks become
-//! independent:
+//! Put this module's [`BatchNorm`] and [`Dropout`] in place of Burn's, and hand [`Chunks`] a function from a
+//! range of samples to their loss. The loss, gradients and running statistics are then those of the whole
+//! batch, in the memory of one chunk. [`Chunks::fit`] finds the chunk for a budget.
 //!
-//! 1. For each call, first to last: run all chunks up to it, and merge μ and v.
-//! 2. Run all chunks to the loss and back, summing the parameters' gradients, a = ∂L/∂μ and b = ∂L/∂v.
-//! 3. For each call, last to first: run all chunks up to its input z, and back-propagate
-//!    Σ (a·z + b·(z − μ)²) / count with μ held constant. This adds to the parameters' gradients, and to
-//!    a and b of earlier calls.
+//! ```
+//! use burn::module::Module;
+//! use burn::nn::{Linear, LinearConfig};
+//! use burn::optim::SgdConfig;
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use leanburn::chunk::{BatchNorm, Chunks};
 //!
-//! The model is a function from a range of samples to their share of the loss. It must give the same
-//! result each time it is replayed.
+//! #[derive(Module, Debug)]
+//! struct Net {
+//!     linear: Linear,
+//!     norm: BatchNorm,
+//! }
+//!
+//! let device = Device::flex().autodiff();
+//! let net = Net { linear: LinearConfig::new(8, 4).init(&device), norm: BatchNorm::new(4, &device) };
+//! let inputs = Tensor::<2>::random([1000, 8], Distribution::Default, &device);
+//!
+//! let outcome = Chunks::new(1000, 64).mean(&net, |net, samples, pass| {
+//!     let hidden = net.linear.forward(inputs.clone().slice_dim(0, samples));
+//!     Ok(net.norm.forward(hidden, pass)?.square().mean())
+//! })?;
+//! assert!((outcome.loss() - 1.0).abs() < 0.01);
+//! let gradients = outcome.finish(&net);
+//! let net = SgdConfig::new().init().step(0.1, net, gradients);
+//! # Ok::<(), leanburn::chunk::Error>(())
+//! ```
 
+mod check;
+mod dropout;
+mod engine;
+mod error;
+mod fit;
 mod norm;
+mod outcome;
 mod pass;
 pub(crate) mod rehearsal;
 mod split;
@@ -21,156 +46,111 @@ mod sums;
 mod tests;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-pub(crate) use norm::{BatchNorm, Moments};
-use norm::{Observation, Statistics};
-use pass::Goal;
-pub(crate) use pass::{Flow, Pass, Stop};
+pub use dropout::Dropout;
+use engine::Engine;
+pub(crate) use engine::evaluate;
+pub use error::Error;
+pub use fit::{Fit, Stretch};
+pub use norm::BatchNorm;
+pub(crate) use norm::Moments;
+pub use outcome::Outcome;
+pub use pass::{Flow, Pass, Stop};
 pub(crate) use split::Split;
 pub(crate) use sums::ParameterGradients;
-use sums::{MomentSums, Sum};
 
-use crate::error::Result;
-
-/// What one objective found on the whole batch. The model is still unchanged.
-pub(crate) struct Outcome {
-    pub(crate) loss: f64,
-    pub(crate) gradients: ParameterGradients,
-    observations: Vec<Observation>,
-}
-
-impl Outcome {
-    /// Once for each norm call, in order.
-    pub(crate) fn update_running_statistics(&self) {
-        self.observations.iter().for_each(Observation::apply);
-    }
-}
-
-/// The unchunked reference: one pass, in which each norm sees the whole batch.
-pub(crate) fn whole<M: Module>(
-    model: &M,
-    loss: impl FnOnce(&M, &mut Pass) -> Flow<Tensor<1>>,
-) -> Result<Outcome> {
-    let (mut gradients, mut pass) = (ParameterGradients::zeros(model), Pass::new(Goal::Whole, &[]));
-    let loss = pass::completed(loss(model, &mut pass))?;
-    gradients.add(model, &mut loss.backward());
-    Ok(Outcome { loss: loss.into_scalar(), gradients: gradients.finish(), observations: pass.observations })
-}
-
-/// The same outcome as [`whole`], from the sum of every chunk's `share`.
+/// How a batch is divided, and the steps that run on it.
 ///
-/// # Panics
-/// If `share` does not make `norm_calls` calls of a norm.
-pub(crate) fn by_shares<M: Module>(
-    model: &M,
+/// Each step takes the model, on an autodiff device, and a function of it. The function is called several
+/// times for each chunk, with a model that may have autodiff switched off. It must use only the model that
+/// it is handed, and give the same result every time.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunks {
     split: Split,
-    norm_calls: usize,
-    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
-) -> Result<Outcome> {
-    let statistics = measure(&model.valid(), split, norm_calls, &mut share)?;
-    differentiate(model, split, &statistics, share)
+    seed: Option<u64>,
+    /// Given for a model that is known to be sound, which spares the checks.
+    norm_calls: Option<usize>,
 }
 
-/// As [`by_shares`], for a `loss` that needs the `outputs` of all samples at once, a row each.
-#[cfg_attr(not(test), expect(dead_code, reason = "every loss in the zoo is a sum over samples"))]
-pub(crate) fn by_outputs<M: Module>(
-    model: &M,
-    split: Split,
-    norm_calls: usize,
-    mut outputs: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<2>>,
-    loss: impl FnOnce(Tensor<2>) -> Tensor<1>,
-) -> Result<Outcome> {
-    let frozen = model.valid();
-    let statistics = measure(&frozen, split, norm_calls, &mut outputs)?;
-    let of_chunk =
-        |samples| pass::completed(outputs(&frozen, samples, &mut Pass::new(Goal::Finish, &statistics)));
-    let all = Tensor::cat(split.chunks().map(of_chunk).collect::<Result<_>>()?, 0).autodiff().require_grad();
-    let loss = loss(all.clone());
-    let slope = all.grad(&loss.backward()).expect("the loss depends on the outputs");
-    let outcome = differentiate(model, split, &statistics, |model, samples, pass| {
-        Ok((outputs(model, samples.clone(), pass)? * slope.clone().slice_dim(0, samples)).sum())
-    })?;
-    Ok(Outcome { loss: loss.into_scalar(), ..outcome })
-}
-
-/// The sum of every chunk's `share`, in eval mode.
-pub(crate) fn evaluate<M: Module>(
-    model: &M,
-    split: Split,
-    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
-) -> Result<f64> {
-    let (model, mut loss) = (model.valid(), Sum::default());
-    for units in split.chunks() {
-        loss.add(Pass::try_eval(|pass| share(&model, units, pass))?);
+impl Chunks {
+    /// A batch of so many `samples`, at most `chunk` at a time. One that is a single chunk takes a single pass.
+    ///
+    /// # Panics
+    /// If either is zero.
+    pub fn new(samples: usize, chunk: usize) -> Self {
+        assert!(samples > 0 && chunk > 0, "chunks of {chunk} in a batch of {samples}: neither may be zero");
+        Self { split: Split::by_samples(samples, chunk), seed: None, norm_calls: None }
     }
-    Ok(loss.finish()[0])
-}
 
-/// Step 1, on a model without autodiff.
-fn measure<M, T>(
-    model: &M,
-    split: Split,
-    norm_calls: usize,
-    run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<T>,
-) -> Result<Vec<Statistics>> {
-    let mut statistics = Vec::new();
-    for call in 0..norm_calls {
-        let mut sums = MomentSums::default();
-        for samples in split.chunks() {
-            sums.add(pass::stopped(run(model, samples, &mut Pass::new(Goal::StopAt(call), &statistics)))?);
-        }
-        statistics.push(sums.finish());
+    pub(crate) fn declared(split: Split, norm_calls: usize) -> Self {
+        Self { split, seed: Some(0), norm_calls: Some(norm_calls) }
     }
-    Ok(statistics)
-}
 
-/// Steps 2 and 3.
-fn differentiate<M: Module>(
-    model: &M,
-    split: Split,
-    statistics: &[Statistics],
-    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
-) -> Result<Outcome> {
-    let mut gradients = ParameterGradients::zeros(model);
-    // For each call, a and b.
-    let mut adjoints = vec![[Sum::default(), Sum::default()]; statistics.len()];
-    let mut go_back = |root: &Tensor<1>, pass: &Pass, adjoints: &mut [[Sum; 2]]| {
-        // Frozen layers before the first trained one have nothing to learn.
-        if root.is_tracked() {
-            let mut found = root.backward();
-            gradients.add(model, &mut found);
-            for (leaf, sum) in pass.leaves.iter().flatten().zip(adjoints.as_flattened_mut()) {
-                leaf.grad_remove(&mut found).into_iter().for_each(|gradient| sum.add(gradient));
-            }
-        }
-    };
+    /// Fixes the masks of [`Dropout`]; give each step another seed. Without it, steps are numbered as the
+    /// process takes them.
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
 
-    let (mut loss, mut observations) = (Sum::default(), Vec::new());
-    for samples in split.chunks() {
-        let mut pass = Pass::new(Goal::Finish, statistics);
-        let root = pass::completed(share(model, samples, &mut pass))?;
-        assert_eq!(
-            pass.observations.len(),
-            statistics.len(),
-            "the model declares another number of norm calls"
-        );
-        go_back(&root, &pass, &mut adjoints);
-        loss.add(root);
-        observations = pass.observations;
+    /// The most samples at a time.
+    pub fn chunk(&self) -> usize {
+        self.split.chunk.min(self.split.samples)
     }
-    for call in (0..statistics.len()).rev() {
-        let [of_mean, of_variance] = adjoints.pop().expect("one for each call").map(Sum::finish);
-        // The call's output never reaches the loss.
-        if of_mean.is_empty() {
-            continue;
-        }
-        for samples in split.chunks() {
-            let mut pass = Pass::new(Goal::StopAt(call), statistics);
-            let moments = pass::stopped(share(model, samples, &mut pass))?;
-            go_back(&statistics[call].correction(moments, &of_mean, &of_variance), &pass, &mut adjoints);
-        }
+
+    /// A step on a loss that is a mean over samples. `loss` gives that of a chunk, as Burn's losses do.
+    ///
+    /// # Errors
+    /// If the model cannot be chunked exactly, or the function fails.
+    pub fn mean<M: Module>(
+        &self,
+        model: &M,
+        mut loss: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+    ) -> Result<Outcome, Error> {
+        self.sum(model, |model, samples, pass| {
+            let share = samples.len() as f64 / self.split.samples as f64;
+            Ok(loss(model, samples, pass)? * share)
+        })
     }
-    Ok(Outcome { loss: loss.finish()[0], gradients: gradients.finish(), observations })
+
+    /// A step on a loss that is the sum of every chunk's `share`, as it is where samples weigh unequally.
+    ///
+    /// # Errors
+    /// As [`mean`](Self::mean).
+    pub fn sum<M: Module>(
+        &self,
+        model: &M,
+        mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+    ) -> Result<Outcome, Error> {
+        self.engine(model, &mut share)?.by_shares(model, share)?.checked()
+    }
+
+    /// A step on a `loss` that needs the `outputs` of all samples at once, along the first axis.
+    ///
+    /// The loss may use parameters of the model, such as a temperature.
+    ///
+    /// # Errors
+    /// As [`mean`](Self::mean).
+    pub fn outputs<M: Module, const D: usize>(
+        &self,
+        model: &M,
+        mut outputs: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
+        loss: impl FnOnce(Tensor<D>) -> Tensor<1>,
+    ) -> Result<Outcome, Error> {
+        self.engine(model, &mut outputs)?.by_outputs(model, outputs, loss)?.checked()
+    }
+
+    fn engine<M: Module, const D: usize>(
+        &self,
+        model: &M,
+        run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
+    ) -> Result<Engine, Error> {
+        static STEPS: AtomicU64 = AtomicU64::new(0);
+        let norm_calls = self.norm_calls.map_or_else(|| check::norm_calls(model, run), Ok)?;
+        let seed = self.seed.unwrap_or_else(|| STEPS.fetch_add(1, Ordering::Relaxed));
+        Ok(Engine { split: self.split, norm_calls, seed })
+    }
 }

@@ -2,25 +2,28 @@
 
 use std::ops::Range;
 
-use burn::module::{Module, Param, RunningState};
+use burn::module::{Flag, Module, Param, ParamId, RunningState};
 use burn::tensor::module::batch_norm_train;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use super::pass::{Flow, Goal, Pass, Stop};
+use super::pass::{Flow, Goal, Pass, Stop, Visit};
 use crate::ops::gate::{self, Gate, Gated};
 
-const MOMENTUM: f64 = 0.1;
-
-/// Unlike Burn's, it tracks the unbiased variance, and a forward pass changes nothing in it.
+/// In place of Burn's `BatchNorm`, for any number of axes.
+///
+/// It has PyTorch's field names, defaults and unbiased running variance. A forward pass changes nothing in
+/// it; [`Outcome::finish`](super::Outcome::finish) does. Once frozen, it uses its running statistics.
 #[derive(Module, Debug)]
-pub(crate) struct BatchNorm {
+pub struct BatchNorm {
     weight: Param<Tensor<1>>,
     bias: Param<Tensor<1>>,
     running_mean: RunningState<Tensor<1>>,
     running_var: RunningState<Tensor<1>>,
     /// Only stored, for PyTorch. Running state must be a float, which counts to 16,777,216.
     num_batches_tracked: RunningState<Tensor<1>>,
+    training: Param<Flag>,
     epsilon: f64,
+    momentum: f64,
 }
 
 /// A chunk's part in a norm call's statistics, per channel. Both tensors are differentiable.
@@ -40,47 +43,94 @@ pub(crate) struct Affine {
 }
 
 impl BatchNorm {
-    pub(crate) fn new(channels: usize, epsilon: f64, device: &Device) -> Self {
+    /// With an epsilon of 1e-5 and a momentum of 0.1.
+    pub fn new(channels: usize, device: &Device) -> Self {
         Self {
             weight: Param::from_tensor(Tensor::ones([channels], device)),
             bias: Param::from_tensor(Tensor::zeros([channels], device)),
             running_mean: RunningState::new(Tensor::zeros([channels], device)),
             running_var: RunningState::new(Tensor::ones([channels], device)),
             num_batches_tracked: RunningState::new(Tensor::zeros([1], device)),
-            epsilon,
+            training: Param::from_bool(true),
+            epsilon: 1e-5,
+            momentum: 0.1,
         }
+    }
+
+    /// What is added to the variance.
+    #[must_use]
+    pub fn with_epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// The share of each batch in the running statistics.
+    #[must_use]
+    pub fn with_momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
     }
 
     pub(crate) fn with_weight(self, value: f32) -> Self {
         Self { weight: Param::from_tensor(self.weight.val().detach().full_like(value)), ..self }
     }
 
-    /// `[rows, channels]` to the same.
-    pub(crate) fn forward(&self, input: Tensor<2>, pass: &mut Pass) -> Flow<Tensor<2>> {
-        let rows = 0..input.dims()[0];
-        self.forward_within(input, rows, pass)
+    /// `[samples, channels, ..]` to the same.
+    ///
+    /// # Errors
+    /// If the pass was run only for this call's statistics. Hand that on with `?`.
+    ///
+    /// # Panics
+    /// If the second axis is not the norm's channels.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>, pass: &mut Pass) -> Flow<Tensor<D>> {
+        let (shape, [channels]) = (input.dims(), self.weight.dims());
+        assert!(shape.get(1) == Some(&channels), "BatchNorm: expected [_, {channels}, ..], found {shape:?}");
+        if !self.is_frozen() {
+            pass.visits.push(Visit {
+                norm: self.id(),
+                shape: shape.into(),
+                live_bytes: crate::memory::live_bytes(),
+            });
+        }
+        self.forward_within(input, 0..shape[0], pass)
     }
 
     /// As [`forward`](Self::forward), where all but `rows` is halo.
-    pub(crate) fn forward_within(
+    pub(crate) fn forward_within<const D: usize>(
         &self,
-        input: Tensor<2>,
+        input: Tensor<D>,
         rows: Range<usize>,
         pass: &mut Pass,
-    ) -> Flow<Tensor<2>> {
-        if pass.goal == Goal::Whole {
-            let count = input.dims()[0];
+    ) -> Flow<Tensor<D>> {
+        let shape = input.dims();
+        if pass.goal == Goal::Whole && !self.is_frozen() {
+            let count = input.shape().num_elements() / shape[1];
             let found = batch_norm_train(input, self.weight.val(), self.bias.val(), self.epsilon);
             let [mean, variance] = [found.mean, found.variance].map(Tensor::without_autodiff);
-            pass.observations
-                .push(Observation { norm: self.clone(), statistics: Statistics { count, mean, variance } });
+            self.observe(pass, count, mean, variance);
             return Ok(found.output);
         }
-        let own =
-            || if rows.len() == input.dims()[0] { input.clone() } else { input.clone().slice_dim(0, rows) };
-        let Affine { mean, scale, shift } = self.affine(pass, || Moments::of(own()))?;
+        let own = || if rows.len() == shape[0] { input.clone() } else { input.clone().slice_dim(0, rows) };
+        let Affine { mean, scale, shift } = self.affine(pass, input.is_tracked(), || Moments::of(own()))?;
+        let spread = |values: Tensor<1>| {
+            values.reshape(std::array::from_fn::<_, D, _>(|axis| if axis == 1 { shape[1] } else { 1 }))
+        };
         // Adding spares the backward pass a negated copy of the whole gradient.
-        Ok((input + mean.neg().unsqueeze()) * scale.unsqueeze() + shift.unsqueeze())
+        Ok((input + spread(mean.neg())) * spread(scale) + spread(shift))
+    }
+
+    fn id(&self) -> ParamId {
+        self.weight.id
+    }
+
+    /// `train` sees past `valid`.
+    fn is_frozen(&self) -> bool {
+        !self.training.clone().train().is_enabled()
+    }
+
+    fn observe(&self, pass: &mut Pass, count: usize, mean: Tensor<1>, variance: Tensor<1>) {
+        pass.observations.push(Observation {
+            norm: self.clone(),
+            statistics: Statistics { norm: self.id(), count, mean, variance },
+        });
     }
 
     /// One call of the norm with a leaky ReLU after it, left for the next kernel to apply. All positions but
@@ -96,33 +146,39 @@ impl BatchNorm {
             let [mean, squares] = gate::moments(raw, rows.clone());
             Moments { count: rows.len(), mean, squares }
         };
-        if pass.goal != Goal::Whole {
-            let Affine { mean, scale, shift } = self.affine(pass, || measure(raw.clone()))?;
+        if pass.goal != Goal::Whole || self.is_frozen() {
+            let Affine { mean, scale, shift } =
+                self.affine(pass, raw.is_tracked(), || measure(raw.clone()))?;
             return Ok(Gated { raw, gate: Some(Gate { mean, scale, shift, slope, own_precision: None }) });
         }
         let Moments { count, mean, squares } = measure(raw.clone().without_autodiff());
-        let statistics = Statistics { count, mean: mean.clone(), variance: squares / count as f64 };
-        let spread = statistics.variance.clone() + self.epsilon;
-        pass.observations.push(Observation { norm: self.clone(), statistics });
+        let variance = squares / count as f64;
+        let spread = variance.clone() + self.epsilon;
+        self.observe(pass, count, mean.clone(), variance);
         let (scale, shift) = (self.weight.val() / spread.clone().sqrt(), self.bias.val());
         Ok(Gated { raw, gate: Some(Gate { mean, scale, shift, slope, own_precision: Some(spread.recip()) }) })
     }
 
     /// One call of the norm, for a kernel that folds it into its weights. `moments` is asked only by the
-    /// passes that end here, and may leave out a halo.
-    pub(crate) fn affine(&self, pass: &mut Pass, moments: impl FnOnce() -> Moments) -> Flow<Affine> {
+    /// passes that end here, and may leave out a halo. `is_tracked` says whether the input has a gradient.
+    pub(crate) fn affine(
+        &self,
+        pass: &mut Pass,
+        is_tracked: bool,
+        moments: impl FnOnce() -> Moments,
+    ) -> Flow<Affine> {
         let call = pass.leaves.len();
-        let [mean, variance] = match pass.goal {
+        let [mean, variance] = match if self.is_frozen() { Goal::Eval } else { pass.goal } {
             Goal::Eval => [self.running_mean.value(), self.running_var.value()],
-            Goal::Whole => unreachable!("the whole batch runs through `forward`"),
-            Goal::StopAt(last) if last == call => return Err(Stop::Reached(Box::new(moments()))),
+            Goal::Whole => unreachable!("a single pass takes its own statistics"),
+            Goal::StopAt(last) if last == call => return Err(Stop::reached(self.id(), moments())),
             Goal::StopAt(_) | Goal::Finish => {
-                let known = pass.known.get(call).expect("the model makes more norm calls than it declares");
-                let leaf = |value: &Tensor<1>| match self.weight.is_autodiff() {
-                    true => value.clone().autodiff().require_grad(),
-                    false => value.clone(),
+                let known =
+                    pass.known.get(call).filter(|known| known.norm == self.id()).ok_or_else(Stop::uneven)?;
+                let leaf = |value: &Tensor<1>| {
+                    if is_tracked { value.clone().autodiff().require_grad() } else { value.clone() }
                 };
-                pass.observations.push(Observation { norm: self.clone(), statistics: known.clone() });
+                self.observe(pass, known.count, known.mean.clone(), known.variance.clone());
                 pass.leaves.push([leaf(&known.mean), leaf(&known.variance)]);
                 pass.leaves[call].clone()
             }
@@ -136,20 +192,22 @@ impl BatchNorm {
 }
 
 impl Moments {
-    /// Of `[rows, channels]`. A first, rough mean keeps the f32 sums from cancelling.
-    fn of(input: Tensor<2>) -> Self {
-        let count = input.dims()[0];
-        let rough = input.clone().without_autodiff().mean_dim(0);
+    /// Of `[samples, channels, ..]`. A first, rough mean keeps the f32 sums from cancelling.
+    fn of<const D: usize>(input: Tensor<D>) -> Self {
+        let count = input.shape().num_elements() / input.dims()[1];
+        let sum = |values: Tensor<D>| (0..D).rev().filter(|&axis| axis != 1).fold(values, Tensor::sum_dim);
+        let rough = sum(input.clone().without_autodiff()) / count as f64;
         let centred = input - rough.clone();
-        let rest = centred.clone().mean_dim(0);
-        let squares = centred.square().sum_dim(0) - rest.clone().square() * count as f64;
-        Self { count, mean: (rest + rough).squeeze_dim(0), squares: squares.squeeze_dim(0) }
+        let rest = sum(centred.clone()) / count as f64;
+        let squares = sum(centred.square()) - rest.clone().square() * count as f64;
+        Self { count, mean: (rest + rough).reshape([-1]), squares: squares.reshape([-1]) }
     }
 }
 
 /// Of one norm call on the whole batch. The variance is biased.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Statistics {
+    pub(super) norm: ParamId,
     pub(super) count: usize,
     pub(super) mean: Tensor<1>,
     pub(super) variance: Tensor<1>,
@@ -174,16 +232,22 @@ pub(super) fn narrowed(values: &[f64], device: &Device) -> Tensor<1> {
 }
 
 /// Statistics on their way into a norm's running averages. Clones of a norm share those.
+#[derive(Debug)]
 pub(super) struct Observation {
     norm: BatchNorm,
     statistics: Statistics,
 }
 
 impl Observation {
+    pub(super) fn has_variance(&self) -> bool {
+        self.statistics.count > 1
+    }
+
     pub(super) fn apply(&self) {
-        let Statistics { count, mean, variance } = self.statistics.clone();
+        let (Statistics { count, mean, variance, .. }, momentum) =
+            (self.statistics.clone(), self.norm.momentum);
         let unbiased = variance * (count as f64 / (count as f64 - 1.0));
-        let blend = |new: Tensor<1>| move |old: Tensor<1>| old * (1.0 - MOMENTUM) + new * MOMENTUM;
+        let blend = |new: Tensor<1>| move |old: Tensor<1>| old * (1.0 - momentum) + new * momentum;
         change(&self.norm.running_mean, blend(mean));
         change(&self.norm.running_var, blend(unbiased));
         change(&self.norm.num_batches_tracked, |count| count + 1.0);

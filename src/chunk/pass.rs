@@ -1,26 +1,54 @@
 //! One run of a model over one chunk, and how a norm cuts it short.
 
+use std::fmt;
+use std::ops::Range;
+
+use burn::module::ParamId;
 use burn::tensor::Tensor;
 
+use super::Error;
 use super::norm::{Moments, Observation, Statistics};
-use crate::error::{Error, Result};
+use crate::random::{Key, Purpose};
 
-/// Why a model's function returned early. Models pass it on with `?`.
-pub(crate) enum Stop {
-    /// The pass has reached the norm call that it was run for.
-    Reached(Box<Moments>),
+/// Why a model's function returned early: a norm has all that this pass was run for, or something failed.
+///
+/// Pass it on with `?`, which also turns any error into one.
+pub struct Stop(Reason);
+
+enum Reason {
+    Reached(ParamId, Box<Moments>),
     Failed(Error),
 }
 
-pub(crate) type Flow<T> = Result<T, Stop>;
+/// What a model's functions return.
+pub type Flow<T> = Result<T, Stop>;
 
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
+impl<E: std::error::Error + Send + Sync + 'static> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self(Reason::Failed(Error::Function(error.into())))
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+impl Stop {
+    pub(super) fn reached(norm: ParamId, moments: Moments) -> Self {
+        Self(Reason::Reached(norm, Box::new(moments)))
+    }
+
+    pub(super) fn uneven() -> Self {
+        Self(Reason::Failed(Error::UnevenCalls))
+    }
+}
+
+impl fmt::Debug for Stop {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match &self.0 {
+            Reason::Reached(..) => formatter.write_str("a norm ended this pass; hand that on with `?`"),
+            Reason::Failed(error) => error.fmt(formatter),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Goal {
     /// Norms use their running statistics.
     Eval,
@@ -32,42 +60,60 @@ pub(super) enum Goal {
     Finish,
 }
 
-/// Tells each norm call which statistics to use.
-pub(crate) struct Pass<'a> {
+/// A call of a norm that is not frozen.
+#[derive(Debug)]
+pub(super) struct Visit {
+    pub(super) norm: ParamId,
+    pub(super) shape: Vec<usize>,
+    /// What the process had allocated then.
+    pub(super) live_bytes: usize,
+}
+
+/// One run over one chunk. It tells each norm which statistics to use, and each dropout which mask.
+#[derive(Debug)]
+pub struct Pass<'a> {
     pub(super) goal: Goal,
     pub(super) known: &'a [Statistics],
-    /// For each call so far, the μ and v that it was given, as leaves of the graph.
+    /// For each call so far, the μ and v that it was given.
     pub(super) leaves: Vec<[Tensor<1>; 2]>,
     pub(super) observations: Vec<Observation>,
+    pub(super) visits: Vec<Visit>,
+    pub(super) samples: Range<usize>,
+    /// That of the next dropout.
+    pub(super) key: Key,
 }
 
 impl<'a> Pass<'a> {
-    pub(super) fn new(goal: Goal, known: &'a [Statistics]) -> Self {
-        Self { goal, known, leaves: Vec::new(), observations: Vec::new() }
+    pub(super) fn new(goal: Goal, known: &'a [Statistics], seed: u64, samples: Range<usize>) -> Self {
+        let key = Key::new(seed, Purpose::Dropout);
+        Self { goal, known, leaves: Vec::new(), observations: Vec::new(), visits: Vec::new(), samples, key }
     }
 
-    /// Runs a function of a model in eval mode, where no norm stops it.
-    pub(crate) fn try_eval<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> Result<T> {
-        completed(run(&mut Pass::new(Goal::Eval, &[])))
+    /// Runs a function of a model in eval mode: norms use their running statistics, and nothing is dropped.
+    ///
+    /// # Errors
+    /// If the function fails.
+    pub fn eval<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> Result<T, Error> {
+        completed(run(&mut Pass::new(Goal::Eval, &[], 0, 0..1)))
     }
 
-    /// As [`try_eval`](Self::try_eval), for a function that reads no data.
-    pub(crate) fn eval<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> T {
-        Self::try_eval(run).expect("only reading data can fail")
+    /// As [`eval`](Self::eval), for a function that reads no data.
+    pub(crate) fn infallible<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> T {
+        Self::eval(run).expect("only reading data can fail")
     }
 }
 
-pub(super) fn completed<T>(flow: Flow<T>) -> Result<T> {
-    flow.map_err(|stop| match stop {
-        Stop::Failed(error) => error,
-        Stop::Reached(_) => unreachable!("this pass stops at no norm"),
+pub(super) fn completed<T>(flow: Flow<T>) -> Result<T, Error> {
+    flow.map_err(|Stop(reason)| match reason {
+        Reason::Failed(error) => error,
+        Reason::Reached(..) => Error::UnevenCalls,
     })
 }
 
-pub(super) fn stopped<T>(flow: Flow<T>) -> Result<Moments> {
+pub(super) fn stopped<T>(flow: Flow<T>) -> Result<(ParamId, Moments), Error> {
     match flow {
-        Err(Stop::Reached(moments)) => Ok(*moments),
-        Err(Stop::Failed(error)) => Err(error),
-        Ok(_) => panic!("the model makes fewer norm calls than it declares"),
+        Err(Stop(Reason::Reached(norm, moments))) => Ok((norm, *moments)),
+        Err(Stop(Reason::Failed(error))) => Err(error),
+        Ok(_) => Err(Error::UnevenCalls),
     }
 }

@@ -13,7 +13,8 @@ pub(crate) type PaperFlow = Result<Value, Value>;
 pub(crate) struct PaperPass {
     pub(crate) tape: Tape,
     pub(crate) strategy: Strategy,
-    pub(crate) objective: usize,
+    /// Which of the model's losses it computes.
+    pub(crate) loss: &'static str,
     /// Whether this one pass is the whole step, so that norms take their own statistics.
     is_whole: bool,
     stop_at: Option<usize>,
@@ -25,7 +26,7 @@ impl PaperPass {
         Self {
             tape: Tape::new(ledger, plan.threads, with_gradients),
             strategy: plan.strategy,
-            objective: 0,
+            loss: "",
             is_whole: false,
             stop_at: None,
             calls: 0,
@@ -55,29 +56,38 @@ impl PaperPass {
     }
 }
 
-/// The sizes of a model that the passes depend on.
+/// One loss of a step, with the sizes that its passes depend on.
 #[derive(Clone, Copy)]
-pub(crate) struct Counts {
+pub(crate) struct PaperLoss {
+    /// Empty if it is the step's only one.
+    pub(crate) name: &'static str,
+    /// See [`Tape::trained`].
+    pub(crate) trained: &'static str,
     pub(crate) parameters: usize,
     /// In the layer that has most.
     pub(crate) largest_layer: usize,
-    pub(crate) objective: usize,
-    /// `None` for [`whole`](super::whole).
+    /// `None` for a single pass.
     pub(crate) norm_calls: Option<usize>,
 }
 
-/// [`whole`](super::whole) or [`by_shares`](super::by_shares). Returns the summed gradients.
+impl PaperLoss {
+    pub(crate) fn phase(&self, stage: &str) -> String {
+        if self.name.is_empty() { stage.into() } else { format!("{}: {stage}", self.name) }
+    }
+}
+
+/// [`Chunks::sum`](super::Chunks::sum). Returns the summed gradients.
 pub(crate) fn rehearse(
     ledger: &Ledger,
     plan: &Plan,
-    counts: Counts,
+    loss: PaperLoss,
     share: impl Fn(&mut PaperPass) -> PaperFlow,
 ) -> Block {
-    let calls = counts.norm_calls.unwrap_or(0);
-    let (objective, is_whole) = (counts.objective, counts.norm_calls.is_none());
+    let (calls, is_whole) = (loss.norm_calls.unwrap_or(0), loss.norm_calls.is_none());
     let run = |stop_at, with_gradients| {
         let mut pass =
-            PaperPass { stop_at, objective, is_whole, ..PaperPass::new(ledger, plan, with_gradients) };
+            PaperPass { stop_at, loss: loss.name, is_whole, ..PaperPass::new(ledger, plan, with_gradients) };
+        pass.tape.trained = loss.trained;
         let (Ok(root) | Err(root)) = share(&mut pass);
         (pass.tape, root)
     };
@@ -85,19 +95,19 @@ pub(crate) fn rehearse(
         let _gradients = tape.backward(root);
         ledger.layer("");
         // A gradient that is a view is copied on its way into the sums.
-        ledger.touch(Kind::Scratch, counts.largest_layer * FLOAT);
+        ledger.touch(Kind::Scratch, loss.largest_layer * FLOAT);
     };
     for call in 0..calls {
-        ledger.phase(format!("statistics {}", call + 1));
+        ledger.phase(loss.phase(&format!("statistics {}", call + 1)));
         run(Some(call), false);
     }
-    ledger.phase("forward");
-    let sums = ledger.hold(Kind::Gradients, ParameterGradients::bytes(counts.parameters));
+    ledger.phase(loss.phase("forward"));
+    let sums = ledger.hold(Kind::Gradients, ParameterGradients::bytes(loss.parameters));
     let forward = run(None, true);
-    ledger.phase("backward");
+    ledger.phase(loss.phase("backward"));
     go_back(forward);
     for call in (0..calls).rev() {
-        ledger.phase(format!("correction {}", call + 1));
+        ledger.phase(loss.phase(&format!("correction {}", call + 1)));
         go_back(run(Some(call), true));
     }
     sums

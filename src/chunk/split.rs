@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Chunks count units: the depth slices of grids, and whole samples of any other kind.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Split {
     pub(crate) samples: usize,
     /// The units of one sample.

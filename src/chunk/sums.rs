@@ -1,10 +1,12 @@
 //! The one accumulator that everything crossing chunks passes through, in chunk order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
 use burn::tensor::{Device, Gradients, Tensor};
 
+use super::Error;
 use super::norm::{Moments, Statistics, narrowed};
 
 /// An element-wise sum in f64. It takes its length from the first term.
@@ -34,28 +36,33 @@ impl Sum {
 #[derive(Default)]
 pub(super) struct MomentSums {
     sums: [Sum; 3],
-    device: Option<Device>,
+    /// The norm, and where it lives.
+    owner: Option<(ParamId, Device)>,
 }
 
 impl MomentSums {
-    pub(super) fn add(&mut self, chunk: Moments) {
-        self.device = Some(chunk.mean.device());
+    pub(super) fn add(&mut self, norm: ParamId, chunk: Moments) -> Result<(), Error> {
+        if self.owner.get_or_insert_with(|| (norm, chunk.mean.device().without_autodiff())).0 != norm {
+            return Err(Error::UnevenCalls);
+        }
         let [mean, squares] =
             [chunk.mean, chunk.squares].map(|values| values.into_data().iter::<f64>().collect::<Vec<_>>());
         let (count, [counts, first, second]) = (chunk.count as f64, &mut self.sums);
         counts.add_values([count].into_iter());
         first.add_values(mean.iter().map(|mean| count * mean));
         second.add_values(mean.iter().zip(squares).map(|(mean, squares)| squares + count * mean * mean));
+        Ok(())
     }
 
     pub(super) fn finish(self) -> Statistics {
-        let (device, [counts, first, second]) =
-            (self.device.expect("a batch has a chunk"), self.sums.map(Sum::finish));
+        let ((norm, device), [counts, first, second]) =
+            (self.owner.expect("a batch has a chunk"), self.sums.map(Sum::finish));
         let mean: Vec<_> = first.iter().map(|sum| sum / counts[0]).collect();
         // Unlike `max`, `clamp` keeps a NaN.
         let spread = |(sum, mean): (&f64, &f64)| (sum / counts[0] - mean * mean).clamp(0.0, f64::INFINITY);
         let variance: Vec<_> = second.iter().zip(&mean).map(spread).collect();
         Statistics {
+            norm,
             count: counts[0] as usize,
             mean: narrowed(&mean, &device),
             variance: narrowed(&variance, &device),
@@ -64,21 +71,50 @@ impl MomentSums {
 }
 
 /// The gradient of every parameter that takes one, flattened.
-pub(crate) struct ParameterGradients<T = Vec<f64>>(HashMap<ParamId, T>);
+pub(crate) struct ParameterGradients<T = Vec<f64>> {
+    sums: HashMap<ParamId, T>,
+    /// Those that the loss depends on. The others' sums are zeros.
+    reached: HashSet<ParamId>,
+}
 
 impl ParameterGradients {
     pub(crate) fn of(&self, id: ParamId) -> Option<&[f64]> {
-        self.0.get(&id).map(Vec::as_slice)
+        self.sums.get(&id).map(Vec::as_slice)
     }
 
     pub(crate) fn bytes(parameters: usize) -> usize {
         parameters * size_of::<f64>()
     }
+
+    /// `other` is of the same parameters.
+    pub(super) fn add_all(&mut self, other: Self) {
+        for (id, sum) in &mut self.sums {
+            sum.iter_mut().zip(&other.sums[id]).for_each(|(sum, term)| *sum += term);
+        }
+        self.reached.extend(other.reached);
+    }
+
+    pub(super) fn into_burn(self, model: &impl Module) -> GradientsParams {
+        let mut converter = Converter(self, GradientsParams::new());
+        model.visit(&mut converter);
+        converter.1
+    }
+}
+
+struct Converter(ParameterGradients, GradientsParams);
+
+impl ModuleVisitor for Converter {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(sum) = self.0.sums.remove(&param.id).filter(|_| self.0.reached.contains(&param.id)) {
+            self.1
+                .register(param.id, narrowed(&sum, &param.device().without_autodiff()).reshape(param.dims()));
+        }
+    }
 }
 
 impl ParameterGradients<Sum> {
     pub(super) fn zeros(model: &impl Module) -> Self {
-        let mut sums = Self(HashMap::new());
+        let mut sums = Self { sums: HashMap::new(), reached: HashSet::new() };
         model.visit(&mut Collector { sums: &mut sums, found: None });
         sums
     }
@@ -88,7 +124,8 @@ impl ParameterGradients<Sum> {
     }
 
     pub(super) fn finish(self) -> ParameterGradients {
-        ParameterGradients(self.0.into_iter().map(|(id, sum)| (id, sum.finish())).collect())
+        let sums = self.sums.into_iter().map(|(id, sum)| (id, sum.finish())).collect();
+        ParameterGradients { sums, reached: self.reached }
     }
 }
 
@@ -100,11 +137,15 @@ struct Collector<'a> {
 impl ModuleVisitor for Collector<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if param.is_require_grad() {
-            let sum =
-                self.sums.0.entry(param.id).or_insert_with(|| Sum(vec![0.0; param.shape().num_elements()]));
+            let sum = self
+                .sums
+                .sums
+                .entry(param.id)
+                .or_insert_with(|| Sum(vec![0.0; param.shape().num_elements()]));
             // Removing it counts a shared parameter once.
             if let Some(gradient) = self.found.as_mut().and_then(|found| param.grad_remove(found)) {
                 sum.add(gradient);
+                self.sums.reached.insert(param.id);
             }
         }
     }

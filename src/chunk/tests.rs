@@ -1,6 +1,7 @@
-//! The engine on a model that is not the zoo's: a residual path, a norm called twice, a frozen layer.
+//! The steps on a model that is not the zoo's: a residual path, a norm called twice, dropout, frozen layers.
 
 use burn::module::{Module, ModuleVisitor, Param};
+use burn::nn::{BatchNormConfig, DropoutConfig};
 use burn::tensor::activation::{log_softmax, tanh};
 use burn::tensor::{Device, Tensor, TensorData};
 use proptest::prelude::*;
@@ -9,119 +10,185 @@ use super::*;
 use crate::testing::{assert_close, relative_error, tracked, uniform, values};
 
 const WIDTH: usize = 5;
-const NORM_CALLS: usize = 3;
+const LENGTH: usize = 3;
 
 #[derive(Module, Debug)]
 struct Toy {
-    frozen: Param<Tensor<2>>,
-    weights: Vec<Param<Tensor<2>>>,
+    frozen: Param<Tensor<3>>,
+    weights: Vec<Param<Tensor<3>>>,
+    temperature: Param<Tensor<2>>,
     once: BatchNorm,
     twice: BatchNorm,
+    still: BatchNorm,
+    dropout: Dropout,
+}
+
+fn norm(channels: usize) -> BatchNorm {
+    BatchNorm::new(channels, &Device::flex().autodiff())
 }
 
 impl Toy {
     fn new() -> Self {
-        let weight = |seed| Param::from_tensor(tracked(uniform(seed, WIDTH * WIDTH), [WIDTH, WIDTH]));
-        let norm = || BatchNorm::new(WIDTH, 1e-5, &Device::flex().autodiff());
+        let weight = |seed| Param::from_tensor(tracked(uniform(seed, WIDTH * WIDTH), [1, WIDTH, WIDTH]));
         Self {
             frozen: weight(0).set_require_grad(false),
             weights: vec![weight(1), weight(2)],
-            once: norm(),
-            twice: norm(),
+            temperature: Param::from_tensor(tracked(vec![24.0], [1, 1])),
+            once: norm(WIDTH),
+            twice: norm(WIDTH),
+            still: norm(WIDTH).freeze(),
+            dropout: Dropout::new(0.2),
         }
     }
 
     /// Later samples lie further out, so statistics taken per chunk are wrong.
     fn outputs(&self, samples: Range<usize>, pass: &mut Pass) -> Flow<Tensor<2>> {
-        let shape = [samples.len(), WIDTH];
+        let shape = [samples.len(), WIDTH, LENGTH];
         let sample = |index: usize| {
-            uniform(index as u64, WIDTH).into_iter().map(move |value| value + index as f32 / 4.0)
+            uniform(index as u64, WIDTH * LENGTH).into_iter().map(move |value| value + index as f32 / 4.0)
         };
         let input =
             Tensor::from_data(TensorData::new(samples.flat_map(sample).collect(), shape), &Device::flex());
-        let mut hidden = self.once.forward(input.matmul(self.frozen.val()), pass)?;
+        let mut hidden = self.once.forward(self.frozen.val().matmul(input), pass)?;
         for weight in &self.weights {
-            hidden = hidden.clone() + tanh(self.twice.forward(hidden.matmul(weight.val()), pass)?);
+            let dropped = self.dropout.forward(self.still.forward(hidden.clone(), pass)?, pass);
+            hidden = hidden + tanh(self.twice.forward(weight.val().matmul(dropped), pass)?);
         }
-        Ok(hidden)
+        Ok(hidden.flatten(1, 2))
     }
 
-    fn share(&self, samples: Range<usize>, pass: &mut Pass) -> Flow<Tensor<1>> {
-        Ok((self.outputs(samples, pass)? - 0.3).square().sum())
+    fn loss(&self, samples: Range<usize>, pass: &mut Pass) -> Flow<Tensor<1>> {
+        Ok((self.outputs(samples, pass)? - 0.3).square().mean())
     }
 
-    /// The loss, the gradients, and the running statistics after the outcome is applied.
-    fn results(&self, outcome: &Outcome) -> [Vec<f64>; 3] {
-        struct Results<'a>(&'a Outcome, [Vec<f64>; 3]);
-        impl ModuleVisitor for Results<'_> {
-            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                match self.0.gradients.of(param.id) {
-                    Some(gradient) => self.1[1].extend(gradient),
-                    None => self.1[2].extend(values(param.val()).into_iter().map(f64::from)),
-                }
+    /// Every sample against every other, as in contrastive learning.
+    fn contrast(&self, outputs: Tensor<2>) -> Tensor<1> {
+        log_softmax(outputs.clone().matmul(outputs.transpose()) / self.temperature.val(), 1).mean().neg()
+    }
+}
+
+/// The loss, the gradients, and the other tensors after the outcome is finished.
+fn results(model: &impl Module, outcome: Outcome) -> [Vec<f32>; 3] {
+    struct Results(burn::optim::GradientsParams, [Vec<f32>; 3]);
+    impl ModuleVisitor for Results {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            match self.0.get::<D>(param.id) {
+                Some(gradient) => self.1[1].extend(values(gradient)),
+                None => self.1[2].extend(values(param.val())),
             }
         }
-        outcome.update_running_statistics();
-        let mut results = Results(outcome, [vec![outcome.loss], Vec::new(), Vec::new()]);
-        self.visit(&mut results);
-        results.1
     }
+    let loss = outcome.loss() as f32;
+    let mut results = Results(outcome.finish(model), [vec![loss], Vec::new(), Vec::new()]);
+    model.visit(&mut results);
+    results.1
 }
 
-fn run(step: impl FnOnce(&Toy) -> Result<Outcome>) -> [Vec<f64>; 3] {
+fn run(step: impl FnOnce(&Toy) -> Result<Outcome, Error>) -> [Vec<f32>; 3] {
     let toy = Toy::new();
-    toy.results(&step(&toy).unwrap())
+    results(&toy, step(&toy).unwrap())
 }
 
-fn assert_same(found: [Vec<f64>; 3], expected: [Vec<f64>; 3]) {
+fn assert_same([found, expected]: [[Vec<f32>; 3]; 2]) {
     for ((found, expected), what) in found.iter().zip(expected).zip(["loss", "gradients", "statistics"]) {
-        assert_close(found, &expected, 2e-5, what);
+        assert_close(found, &expected, 3e-5, what);
     }
-}
-
-/// Every sample against every other, as in contrastive learning.
-fn contrast(outputs: Tensor<2>) -> Tensor<1> {
-    log_softmax(outputs.clone().matmul(outputs.transpose()) / 8.0, 1).mean().neg()
 }
 
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
-    fn shares_add_up_to_the_whole_batch(samples in 6..30usize, chunk in 1..32usize) {
-        let found = run(|toy| by_shares(toy, Split::by_samples(samples, chunk), NORM_CALLS, Toy::share));
-        assert_same(found, run(|toy| whole(toy, |toy, pass| toy.share(0..samples, pass))));
+    fn a_mean_over_chunks_is_that_of_the_whole_batch(samples in 6..30usize, chunk in 1..20usize, seed: u64) {
+        assert_same([chunk, samples].map(|chunk| run(|toy| Chunks::new(samples, chunk).with_seed(seed).mean(toy, Toy::loss))));
     }
 
     #[test]
-    fn a_loss_over_all_outputs_equals_the_whole_batch(samples in 6..30usize, chunk in 1..32usize) {
-        let found = run(|toy| by_outputs(toy, Split::by_samples(samples, chunk), NORM_CALLS, Toy::outputs, contrast));
-        assert_same(found, run(|toy| whole(toy, |toy, pass| Ok(contrast(toy.outputs(0..samples, pass)?)))));
+    fn a_loss_over_all_outputs_equals_the_whole_batch(samples in 6..30usize, chunk in 1..20usize) {
+        let step = |chunk| run(|toy| Chunks::new(samples, chunk).with_seed(0).outputs(toy, Toy::outputs, |all| toy.contrast(all)));
+        assert_same([chunk, samples].map(step));
     }
 }
 
 #[test]
 fn gradient_accumulation_fails_the_same_comparison() {
-    let gradients =
-        |samples: Range<usize>| run(|toy| whole(toy, |toy, pass| toy.share(samples, pass)))[1].clone();
-    let accumulated: Vec<_> = gradients(0..8).iter().zip(gradients(8..16)).map(|(a, b)| a + b).collect();
-    assert!(relative_error(&accumulated, &gradients(0..16)) > 0.05);
+    let gradients = |first: usize, len: usize| {
+        let loss = |toy: &Toy, own: Range<usize>, pass: &mut Pass| {
+            toy.loss(first + own.start..first + own.end, pass)
+        };
+        run(|toy| Chunks::new(len, len).mean(&Toy { dropout: Dropout::new(0.0), ..toy.clone() }, loss))[1]
+            .clone()
+    };
+    let accumulated: Vec<_> =
+        gradients(0, 8).iter().zip(gradients(8, 8)).map(|(a, b)| (a + b) / 2.0).collect();
+    assert!(relative_error(&accumulated, &gradients(0, 16)) > 0.05);
 }
 
 #[test]
-fn running_statistics_follow_pytorch() {
-    let norm = BatchNorm::new(1, 1e-5, &Device::flex().autodiff());
-    let input = Tensor::<2>::from_floats([[1.0], [2.0], [6.0]], &Device::flex());
-    let share = |norm: &BatchNorm, rows, pass: &mut Pass| {
-        Ok(norm.forward(input.clone().slice_dim(0, rows), pass)?.sum())
+fn running_statistics_follow_pytorch_unless_the_norm_is_frozen() {
+    let (norms, input) =
+        ([norm(1), norm(1).freeze()], Tensor::<2>::from_floats([[1.0], [2.0], [6.0]], &Device::flex()));
+    let share = |[live, frozen]: &[BatchNorm; 2], rows, pass: &mut Pass| {
+        let rows = input.clone().slice_dim(0, rows);
+        Ok((live.forward(rows.clone(), pass)? + frozen.forward(rows, pass)?).sum())
     };
-    by_shares(&norm, Split::by_samples(3, 2), 1, share).unwrap().update_running_statistics();
+    let [loss, ..] = results(&norms, Chunks::new(3, 2).sum(&norms, share).unwrap());
+    assert_close(&loss, &[9.0], 1e-5, "the frozen norm passes its input on");
     // Mean 3 and unbiased variance 7, a tenth of the way from 0 and 1, once.
-    let expected = [1.0f32, 2.0, 6.0].map(|value| (value - 0.3) / (1.6f32 + 1e-5).sqrt());
-    assert_close(
-        &values(Pass::eval(|pass| norm.valid().forward(input, pass))),
-        &expected,
-        1e-6,
-        "eval output",
+    for (norm, (mean, variance)) in norms.iter().zip([(0.3, 1.6f32), (0.0, 1.0)]) {
+        let expected = [1.0f32, 2.0, 6.0].map(|value| (value - mean) / (variance + 1e-5).sqrt());
+        let found = Pass::eval(|pass| norm.valid().forward(input.clone(), pass)).unwrap();
+        assert_close(&values(found), &expected, 1e-6, "eval output");
+    }
+}
+
+#[test]
+fn dropout_keeps_the_mean_and_draws_anew_for_each_call_and_step() {
+    let masks = |dropout: &Dropout, goal, seed| {
+        let pass = &mut Pass::new(goal, &[], seed, 0..100);
+        [(); 2].map(|()| values(dropout.forward(Tensor::<2>::ones([100, 100], &Device::flex()), pass)))
+    };
+    let (dropout, ones) = (Dropout::new(0.75), vec![1.0; 10_000]);
+    let ([first, second], [next, _]) =
+        (masks(&dropout, pass::Goal::Whole, 0), masks(&dropout, pass::Goal::Whole, 1));
+    assert!(first != second && first != next && first.iter().all(|factor| [0.0, 4.0].contains(factor)));
+    assert_close(&[first.iter().sum::<f32>()], &[10_000.0], 0.05, "sum");
+    assert!(
+        masks(&dropout, pass::Goal::Eval, 0)[0] == ones
+            && masks(&dropout.freeze(), pass::Goal::Whole, 0)[0] == ones
     );
+    let loss = || run(|toy| Chunks::new(8, 3).mean(toy, Toy::loss))[0].clone();
+    assert_ne!(loss(), loss());
+}
+
+#[test]
+fn what_would_be_inexact_is_refused_by_name() {
+    #[derive(Module, Debug)]
+    struct Mixed {
+        ours: Vec<BatchNorm>,
+        stock: Vec<burn::nn::BatchNorm>,
+        drop: burn::nn::Dropout,
+    }
+    let (device, chunks) = (Device::flex().autodiff(), Chunks::new(4, 2));
+    let ones = |samples: &Range<usize>| Tensor::<2>::ones([samples.len(), 64], &device);
+    let mixed = |stock: usize, probability| Mixed {
+        ours: vec![norm(64), norm(64)],
+        stock: vec![BatchNormConfig::new(64).init(&device); stock],
+        drop: DropoutConfig::new(probability).init(),
+    };
+    let refusal = |chunks: Chunks, model: Mixed, choose: fn(usize) -> usize| {
+        let weights = Tensor::<1>::from_floats(&uniform(0, 64)[..], &device).unsqueeze();
+        let outcome = chunks.mean(&model, |model, samples, pass| {
+            let norm = model.ours.get(choose(samples.start)).ok_or(std::fmt::Error)?;
+            Ok(norm.forward(model.drop.forward(ones(&samples)) * weights.clone(), pass)?.mean())
+        });
+        outcome.err().map(|error| error.to_string()).unwrap_or_default()
+    };
+    assert_eq!(refusal(chunks, mixed(0, 0.0), |_| 0), "");
+    assert!(refusal(chunks, mixed(2, 0.0), |_| 0).ends_with("BatchNorm for: stock.0, stock.1"));
+    assert!(refusal(chunks, mixed(0, 0.5), |_| 0).ends_with("Dropout for: drop"));
+    assert!(refusal(chunks, mixed(0, 0.0), |first| first / 2).contains("other norms for one chunk"));
+    assert!(refusal(chunks, mixed(0, 0.0).freeze(), |_| 0).contains("no parameter takes a gradient"));
+    assert!(refusal(Chunks::new(1, 1), mixed(0, 0.0), |_| 0).contains("one value a channel"));
+    assert_eq!(refusal(chunks, mixed(0, 0.0), |first| first), std::fmt::Error.to_string());
 }

@@ -41,7 +41,7 @@ pub(super) enum Command {
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
     Init {
-        /// pointcloud, pointcloud-full, voxel, lidar or lidar-hd
+        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd or gan
         name: PathBuf,
         /// Replace a file of that name
         #[arg(long)]
@@ -99,7 +99,7 @@ pub(super) enum Command {
         /// Where to write the outputs
         #[arg(long, value_name = "Y.npy")]
         out: PathBuf,
-        /// Of a ppf-foldnet, encoder (the default) gives codewords and whole gives reconstructions
+        /// Of a ppf-foldnet, encoder (the default) or whole; of a dcgan, generator (the default), discriminator or whole
         #[arg(long, value_parser = choice::<Part>)]
         part: Option<Part>,
     },
@@ -118,6 +118,21 @@ pub(super) enum Command {
         /// Draw the classes from above
         #[arg(long, value_name = "FILE.png")]
         png: Option<PathBuf>,
+    },
+    /// Draw a grid of generated images
+    #[command(after_help = "Example: leanburn sample runs/gan --out grid.png --count 100 --seed 1")]
+    Sample {
+        #[command(flatten)]
+        model: ModelArguments,
+        /// Where to write the grid
+        #[arg(long, value_name = "GRID.png")]
+        out: PathBuf,
+        /// Images in the grid
+        #[arg(long, default_value = "64", value_parser = count, allow_hyphen_values = true)]
+        count: usize,
+        /// Of the noise; the default, 0, gives the run's own grid
+        #[arg(long)]
+        seed: Option<u64>,
     },
     /// Score a model: IoU by class on labelled tiles, else its loss in eval mode
     #[command(after_help = "Example: leanburn evaluate runs/lidar --data tiles/test")]

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
-use crate::tasks::{bench, evaluate, infer, init, patches, segment, summary};
+use crate::tasks::{bench, evaluate, infer, init, patches, sample, segment, summary};
 use crate::train::{self, Destination, RunConfig};
 
 /// Runs `leanburn` with these arguments, the program's name first.
@@ -113,6 +113,13 @@ fn execute(command: Command) -> Result<Reply> {
             Reply::new(
                 segment::segment(&model.read()?, &scan, &out, png.as_deref(), progress)?,
                 scores::segmented,
+            )
+        }
+        Command::Sample { model, out, count, seed } => {
+            let config = model.read()?;
+            Reply::new(
+                sample::sample(RunConfig { seed: seed.unwrap_or(config.seed), ..config }, count, &out)?,
+                text::array,
             )
         }
         Command::Evaluate { model, data } => Reply::new(

@@ -7,7 +7,7 @@ use crate::size::{Bytes, counted, grouped};
 use crate::table::table;
 use crate::tasks::ArrayReport;
 use crate::tasks::bench::{Bench, Row};
-use crate::tasks::summary::{Layer, Summary, Variant};
+use crate::tasks::summary::{Layer, Phase, Summary, Variant};
 use crate::train::Report;
 
 pub(super) fn peak(bytes: Option<usize>) -> String {
@@ -68,7 +68,7 @@ pub(super) fn summary(summary: &Summary) -> String {
         let excess = 100.0 * (summary.chosen.peak_bytes as f64 / measured as f64 - 1.0);
         verdict += &format!("\nMeasured peak RSS:  {} (the prediction is {excess:+.1}%)", Bytes(measured));
     }
-    [heading, layers(summary), peaks(summary), verdict].join("\n\n")
+    [heading, layers(summary), phases(summary), peaks(summary), verdict].join("\n\n")
 }
 
 fn layers(summary: &Summary) -> String {
@@ -88,37 +88,48 @@ fn layers(summary: &Summary) -> String {
         "saved\nplain",
         "scratch\nplain",
     ];
-    let sizes = |layer: &Layer| {
-        let stored = [layer.weight_bytes, layer.gradient_bytes, layer.optimizer_bytes, layer.buffer_bytes];
-        [
-            &stored[..],
-            &[
-                layer.output_bytes,
-                layer.saved_bytes,
-                layer.scratch_bytes,
-                layer.plain_saved_bytes,
-                layer.plain_scratch_bytes,
-            ],
-        ]
-        .concat()
+    let row = |layer: &Layer| {
+        let sizes = [
+            layer.weight_bytes,
+            layer.gradient_bytes,
+            layer.optimizer_bytes,
+            layer.buffer_bytes,
+            layer.output_bytes,
+            layer.saved_bytes,
+            layer.scratch_bytes,
+            layer.plain_saved_bytes,
+            layer.plain_scratch_bytes,
+        ];
+        let parameters = if layer.parameters == 0 { "-".into() } else { grouped(layer.parameters) };
+        let shape = if layer.shape.is_empty() { String::new() } else { format!("{:?}", layer.shape) };
+        [layer.name.clone(), shape, parameters].into_iter().chain(sizes.map(size)).collect::<Vec<_>>()
     };
-    let row = |name: &str, shape: String, parameters: usize, sizes: Vec<usize>| {
-        let parameters = if parameters == 0 { "-".into() } else { grouped(parameters) };
-        [name.into(), shape, parameters].into_iter().chain(sizes.into_iter().map(size)).collect::<Vec<_>>()
-    };
-    let mut rows: Vec<_> = summary
-        .layers
-        .iter()
-        .map(|layer| row(&layer.name, format!("{:?}", layer.shape), layer.parameters, sizes(layer)))
-        .collect();
-    // Scratch is freed between layers, so its largest counts and not its sum.
-    let total = |(index, name): (usize, &&str)| {
-        let column = summary.layers.iter().map(|layer| sizes(layer)[index]);
-        if name.starts_with("scratch") { column.max().unwrap_or(0) } else { column.sum() }
-    };
-    let parameters = summary.layers.iter().map(|layer| layer.parameters).sum();
-    rows.push(row("all", String::new(), parameters, header[3..].iter().enumerate().map(total).collect()));
+    let network_of =
+        |layer: &Layer| summary.networks.iter().position(|network| layer.name.starts_with(&network.name));
+    let mut rows = Vec::new();
+    for layers in summary.layers.chunk_by(|a, b| network_of(a) == network_of(b)) {
+        rows.extend(layers.iter().map(row));
+        rows.extend(
+            network_of(&layers[0])
+                .into_iter()
+                .flat_map(|index| [row(&summary.networks[index]), vec![String::new()]]),
+        );
+    }
+    rows.push(row(&Layer::total("all", summary.layers.iter())));
     table(&header, 2, rows)
+}
+
+/// `plain` has no phase that the chosen plan lacks.
+fn phases(summary: &Summary) -> String {
+    let row = |phase: &Phase| {
+        let plain = summary.plain.phases.iter().find(|plain| plain.name == phase.name);
+        vec![phase.name.clone(), size(phase.peak_bytes), size(plain.map_or(0, |plain| plain.peak_bytes))]
+    };
+    table(
+        &["peak of each phase", summary.chosen.plan.strategy.name(), "plain"],
+        1,
+        summary.chosen.phases.iter().map(row),
+    )
 }
 
 fn peaks(summary: &Summary) -> String {

@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use super::epochs::Epochs;
 use super::transpose::{Slab, reading_bytes};
-use super::{Footprint, Layout, PREVIEW_STEP, Piece, Schema, Source, Values, listing_bytes};
+use super::{Footprint, Layout, Piece, Schema, Source, Values, listing_bytes};
 use crate::error::{Error, Result};
 use crate::formats::npy::{NpyFile, NpyReader};
 use crate::formats::npz::{NpzFile, UNPACKING_BYTES};
 use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::memory::plan::Plan;
-use crate::random::{Key, Purpose};
-use crate::size::{FLOAT, counted};
+use crate::size::FLOAT;
 
 /// A header's list of axes, the holes that parsing it leaves, and an archive's path.
 const SHAPE_BYTES: usize = 256;
@@ -21,13 +21,7 @@ pub(crate) struct Arrays {
     schema: Schema,
     layout: Layout,
     shapes: Vec<Vec<usize>>,
-    samples: usize,
-    batch: usize,
-    /// `None` serves the samples in the files' order.
-    shuffle: Option<Key>,
-    epoch: usize,
-    /// The current batch's place in its epoch.
-    first: usize,
+    epochs: Epochs,
 }
 
 /// The schema's arrays in one file.
@@ -55,6 +49,11 @@ fn open_arrays(path: &Path, schema: &Schema) -> Result<Vec<NpyFile>> {
         .iter()
         .map(|name| archive.array(chosen(name))?.ok_or_else(|| lacking(format!("it holds {found:?}"))))
         .collect()
+}
+
+/// Whether the file is an archive with noise of its own.
+pub(super) fn has_noise(path: &Path) -> Result<bool> {
+    Ok(has_extension(path, "npz") && NpzFile::open(path)?.names().iter().any(|name| name == "noise"))
 }
 
 fn check_values(file: &NpyFile, expected: Values) -> Result<()> {
@@ -113,12 +112,12 @@ impl Arrays {
             files.push((samples, arrays));
             samples += count;
         }
-        Ok(Self { files, schema, layout, shapes, samples, batch: samples, shuffle: None, epoch: 0, first: 0 })
+        Ok(Self { files, schema, layout, shapes, epochs: Epochs::in_order(samples) })
     }
 
     /// In batches, and every epoch in a new order.
     pub(super) fn shuffled(self, seed: u64, batch: usize) -> Self {
-        Self { batch: batch.min(self.samples), shuffle: Some(Key::new(seed, Purpose::EpochOrder)), ..self }
+        Self { epochs: self.epochs.shuffled(seed, batch), ..self }
     }
 
     /// The first file's axes before a sample's own.
@@ -134,15 +133,15 @@ impl Source for Arrays {
     }
 
     fn smallest_batch(&self) -> usize {
-        (self.samples - 1) % self.batch + 1
+        self.epochs.last_batch()
     }
 
     fn batch(&self) -> usize {
-        self.batch
+        self.epochs.batch
     }
 
     fn steps_per_epoch(&self) -> usize {
-        self.samples.div_ceil(self.batch)
+        self.epochs.steps()
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
@@ -163,29 +162,12 @@ impl Source for Arrays {
                 array.unpack().and_then(|()| check_values(array, spec.values))?;
             }
         }
-        if self.shuffle.is_some() {
-            let rest = match self.samples % self.batch {
-                0 => String::new(),
-                rest => format!("; the last batch of each epoch has only {rest}, and is trained on"),
-            };
-            let (samples, files) = (counted(self.samples, "sample"), counted(self.files.len(), "file"));
-            log::info!(
-                "data: {samples} of {:?} in {files}, in batches of {}{rest}",
-                self.layout.outer(&self.shapes[0]),
-                self.batch
-            );
-        }
+        self.epochs.announce(&self.layout.outer(&self.shapes[0]), self.files.len());
         Ok(())
     }
 
     fn begin(&mut self, step: usize) -> Result<usize> {
-        let steps = self.steps_per_epoch();
-        (self.epoch, self.first) = if step == PREVIEW_STEP {
-            (0, 0)
-        } else {
-            (1 + (step - 1) / steps, (step - 1) % steps * self.batch)
-        };
-        Ok(self.batch.min(self.samples - self.first))
+        Ok(self.epochs.begin(step))
     }
 
     fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
@@ -193,8 +175,7 @@ impl Source for Arrays {
         for (place, sample) in
             piece.samples.clone().zip(values.chunks_exact_mut(values.len() / piece.samples.len()))
         {
-            let place = self.first + place;
-            let index = self.shuffle.map_or(place, |key| key.with(self.epoch).shuffled(place, self.samples));
+            let index = self.epochs.sample(place);
             let (first, arrays) = &self.files[self.files.partition_point(|(first, _)| *first <= index) - 1];
             let (_, reader) = match &mut open {
                 Some(current) if current.0 == *first => current,

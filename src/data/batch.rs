@@ -46,6 +46,12 @@ impl<'a> Batch<'a> {
         Self { source, device: device.clone(), split, kept: vec![None; plan.kept_chunks] }
     }
 
+    /// The first batch of a source that needs no beginning, in the same chunks.
+    pub(crate) fn like<'b>(&self, source: &'b dyn Source) -> Batch<'b> {
+        let split = Split::by_samples(source.batch(), self.split.chunk);
+        Batch { source, device: self.device.clone(), split, kept: Vec::new() }
+    }
+
     /// Only the first `samples`.
     pub(crate) fn truncated(self, samples: usize) -> Self {
         Self {

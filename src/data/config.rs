@@ -4,11 +4,15 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::listing::{ARRAYS, is_one_of, list_files};
+use super::arrays::has_noise;
+use super::images::Images;
+use super::listing::{ARRAYS, IMAGES, SCANS, is_one_of, list_files};
+use super::noise::WithNoise;
 use super::tiles::Tiles;
 use super::{Arrays, Blocks, Layout, Occupancy, Scans, Schema, Source, Vocabulary, check_labelled};
 use crate::cloud::{Geometry, TileSurvey};
 use crate::error::{Error, Result};
+use crate::formats::image::ImageFile;
 use crate::formats::scan::{ScanFile, is_coordinate};
 use crate::settings::Settings;
 
@@ -17,6 +21,7 @@ pub(crate) const MOST_POINTS: usize = 1 << 20;
 const LENGTH: &str = "a length above 0";
 static SWEEP: &[u8] = include_bytes!("../../data/lidar-source.ply");
 static AERIAL: &[u8] = include_bytes!("../../data/aerial.ply");
+static FASHION: &[u8] = include_bytes!("../../data/fashion-idx3-ubyte.gz");
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct DataConfig {
@@ -37,6 +42,9 @@ pub(crate) enum Preparation {
         occupancy: Occupancy,
     },
     Blocks(Blocks),
+    Images {
+        layout: Layout,
+    },
 }
 
 fn is_length(length: f64) -> bool {
@@ -78,9 +86,13 @@ impl Preparation {
         }))
     }
 
+    pub(crate) fn images(settings: &mut Settings) -> Result<Self> {
+        Ok(Self::Images { layout: settings.choice("data.layout")?.unwrap_or_default() })
+    }
+
     pub(crate) fn layout(&self) -> Layout {
         match self {
-            Self::Grids { layout, .. } => *layout,
+            Self::Grids { layout, .. } | Self::Images { layout } => *layout,
             _ => Layout::default(),
         }
     }
@@ -89,10 +101,18 @@ impl Preparation {
 impl DataConfig {
     pub(crate) fn source(&self, schema: Schema, seed: u64, batch: usize) -> Result<Box<dyn Source>> {
         let files = self.files()?;
+        let (own, shapes) = (schema.without_noise(), schema.smallest_shapes());
+        let needs_noise = own.arrays.len() < schema.arrays.len();
         if holds_arrays(&files)? {
-            return Ok(Box::new(
-                Arrays::in_order(&files, schema, self.preparation.layout())?.shuffled(seed, batch),
-            ));
+            let arrays = |schema| {
+                Ok::<_, Error>(
+                    Arrays::in_order(&files, schema, self.preparation.layout())?.shuffled(seed, batch),
+                )
+            };
+            return Ok(match needs_noise && !has_noise(&files[0])? {
+                true => Box::new(WithNoise::new(arrays(own)?, shapes, seed)),
+                false => Box::new(arrays(schema)?),
+            });
         }
         Ok(match &self.preparation {
             Preparation::Patches(geometry) => {
@@ -102,6 +122,13 @@ impl DataConfig {
                 occupancy.check_channels()?;
                 let surveys = self.scans(files).map(|file| TileSurvey::of(file, occupancy.voxel));
                 Box::new(Tiles::new(surveys.collect::<Result<_>>()?, occupancy.clone(), seed, batch))
+            }
+            Preparation::Images { .. } => {
+                let sample = files
+                    .is_empty()
+                    .then(|| ImageFile::built_in("the built-in Fashion-MNIST images", FASHION));
+                let files = files.iter().map(|path| ImageFile::at(path)).chain(sample);
+                Box::new(WithNoise::new(Images::survey(files, shapes[0].clone(), seed, batch)?, shapes, seed))
             }
             Preparation::Blocks(blocks) => {
                 let surveys = self.scans(files).map(|file| blocks.survey(file));
@@ -126,7 +153,8 @@ impl DataConfig {
 
     /// None for the built-in sample.
     fn files(&self) -> Result<Vec<PathBuf>> {
-        self.path.as_deref().map_or(Ok(Vec::new()), list_files)
+        let kind = if matches!(self.preparation, Preparation::Images { .. }) { &IMAGES } else { &SCANS };
+        self.path.as_deref().map_or(Ok(Vec::new()), |paths| list_files(paths, kind))
     }
 
     fn scans(&self, files: Vec<PathBuf>) -> impl ExactSizeIterator<Item = ScanFile> + use<> {
@@ -143,7 +171,7 @@ fn holds_arrays(files: &[PathBuf]) -> Result<bool> {
     let has_arrays = files.iter().any(|file| is_one_of(file, &ARRAYS));
     match files.iter().find(|file| has_arrays && !is_one_of(file, &ARRAYS)) {
         Some(other) => {
-            Err(Error::file(other, "data.path holds both scans and .npy arrays; name only one kind"))
+            Err(Error::file(other, "data.path holds both arrays and other files; name only one kind"))
         }
         None => Ok(has_arrays),
     }

@@ -7,46 +7,86 @@ use crate::formats::has_extension;
 
 const MOST_FILES: usize = 1_000_000;
 pub(super) const ARRAYS: [&str; 2] = ["npy", "npz"];
-const SCANS: [&str; 3] = ["ply", "las", "laz"];
-const UNREAD_SCANS: [&str; 4] = ["pcd", "xyz", "pts", "e57"];
+
+/// The files, besides arrays, that a model takes from a folder.
+pub(super) struct Kind {
+    is_read: fn(&Path) -> bool,
+    names: &'static str,
+    /// The endings of files of the same sort that are not read.
+    unread: &'static [&'static str],
+    /// Datasets of images often have a folder for each class.
+    is_nested: bool,
+}
+
+pub(super) const SCANS: Kind = Kind {
+    is_read: |path| is_one_of(path, &["ply", "las", "laz"]),
+    names: ".ply, .las, .laz",
+    unread: &["pcd", "xyz", "pts", "e57"],
+    is_nested: false,
+};
+
+pub(super) const IMAGES: Kind = Kind {
+    // MNIST's images are `idx3`, and the labels beside them `idx1`.
+    is_read: |path| {
+        is_one_of(path, &["png", "jpg", "jpeg", "idx"])
+            || path.file_name().is_some_and(|name| name.to_string_lossy().contains("idx3"))
+    },
+    names: ".png, .jpg, .jpeg, idx3",
+    unread: &["bmp", "gif", "tif", "tiff", "webp", "heic", "avif"],
+    is_nested: true,
+};
+/// A link may lead in a circle.
+const DEEPEST: usize = 8;
 
 pub(super) fn is_one_of(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|extension| has_extension(path, extension))
 }
 
-/// Files as given. Folders as the scans and arrays directly in them, by name, hidden ones aside.
-pub(super) fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+/// Files as given. Folders as their files of that `kind` and their arrays, by name, hidden ones aside.
+pub(super) fn list_files(paths: &[PathBuf], kind: &Kind) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
-        if path.is_dir() { files.extend(list_folder(path)?) } else { files.push(path.clone()) }
+        let first = files.len();
+        if path.is_dir() {
+            list_folder(path, kind, 0, &mut files)?
+        } else {
+            files.push(path.clone())
+        }
+        if files.len() == first {
+            let note = if kind.is_nested { "" } else { "; subfolders are not searched" };
+            return Err(Error::file(
+                path,
+                format_args!("the folder holds no {}, .npy or .npz file{note}", kind.names),
+            ));
+        }
+        files[first..].sort();
     }
     Ok(files)
 }
 
-fn list_folder(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::<PathBuf>::new();
+fn list_folder(folder: &Path, kind: &Kind, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
+    if depth > DEEPEST {
+        return Err(Error::file(
+            folder,
+            format_args!("it lies over {DEEPEST} folders deep; check for a link that leads in a circle"),
+        ));
+    }
     for entry in folder.read_dir().map_err(Error::reading(folder))? {
         let entry = entry.map_err(Error::reading(folder))?;
         let (path, is_hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-        if is_hidden || path.is_dir() {
-            continue;
-        }
-        if is_one_of(&path, &SCANS) || is_one_of(&path, &ARRAYS) {
+        match path.is_dir() {
+            _ if is_hidden => {}
+            true if kind.is_nested => list_folder(&path, kind, depth + 1, files)?,
             // A copy has no spare capacity.
-            files.push(path.as_path().into());
-        } else if is_one_of(&path, &UNREAD_SCANS) {
-            log::warn!("{} is left out: only PLY, LAS and LAZ scans are read", path.display());
+            false if (kind.is_read)(&path) || is_one_of(&path, &ARRAYS) => files.push(path.as_path().into()),
+            false if is_one_of(&path, kind.unread) => {
+                log::warn!("{} is left out: only {} files are read", path.display(), kind.names)
+            }
+            _ => {}
         }
         if files.len() > MOST_FILES {
             return Err(Error::file(folder, "the folder holds over a million data files; merge them"));
         }
     }
-    if files.is_empty() {
-        return Err(Error::file(
-            folder,
-            "the folder holds no .ply, .las, .laz, .npy or .npz file; subfolders are not searched",
-        ));
-    }
-    files.sort();
-    Ok(files)
+    Ok(())
 }

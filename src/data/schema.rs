@@ -62,10 +62,15 @@ pub(crate) enum Axis {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Values {
     Finite,
+    /// From -1 to 1.
+    Pixels,
+    /// Finite. After the first array it is optional, and drawn from a standard normal if absent.
+    Noise,
     /// Whole numbers below this, or -1 for no label.
     Labels(usize),
 }
 
+#[derive(Clone)]
 pub(crate) struct ArraySpec {
     /// In an `.npz`.
     pub(crate) name: &'static str,
@@ -74,6 +79,7 @@ pub(crate) struct ArraySpec {
     pub(crate) values: Values,
 }
 
+#[derive(Clone)]
 pub(crate) struct Schema {
     /// What the samples are called.
     pub(crate) samples: &'static str,
@@ -102,6 +108,15 @@ impl Schema {
             String::new()
         };
         Err(self.describe(0, layout) + &hint)
+    }
+
+    pub(super) fn without_noise(&self) -> Self {
+        let wanted = self
+            .arrays
+            .iter()
+            .enumerate()
+            .filter(|(index, array)| *index == 0 || array.values != Values::Noise);
+        Self { arrays: wanted.map(|(_, array)| array.clone()).collect(), ..*self }
     }
 
     /// With every free axis at its least.
@@ -142,7 +157,12 @@ impl Values {
     /// The error says what is expected.
     pub(super) fn check(self, value: f32) -> Result<(), String> {
         match self {
-            Self::Finite if !value.is_finite() => Err("every value must be finite as a float32".into()),
+            Self::Pixels if !(-1.001..=1.001).contains(&value) => {
+                Err("pixels run from -1 to 1; for bytes, use x / 127.5 - 1".into())
+            }
+            Self::Finite | Self::Noise if !value.is_finite() => {
+                Err("every value must be finite as a float32".into())
+            }
             Self::Labels(count) if value.fract() != 0.0 || !(-1.0..count as f32).contains(&value) => {
                 Err(format!("a label is a place in model.classes, from 0 to {}, or -1 for none", count - 1))
             }

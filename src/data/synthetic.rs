@@ -20,7 +20,7 @@ pub(crate) struct Synthetic {
 impl Synthetic {
     pub(crate) fn new(schema: &Schema, shapes: Vec<Vec<usize>>, batch: usize, seed: u64) -> Self {
         let values = schema.arrays.iter().map(|array| array.values).collect();
-        Self { values, shapes, batch, key: Key::new(seed, Purpose::Synthetic), step: 0 }
+        Self { values, shapes, batch, key: Key::new(seed, Purpose::Synthetic), step: 1 }
     }
 }
 
@@ -50,7 +50,7 @@ impl Source for Synthetic {
         Ok(self.batch())
     }
 
-    /// Uniform in `0..1`, or among the labels.
+    /// Noise is normal. The rest is uniform: in `0..1`, or among the labels.
     fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
         let (isa, slice) = (Isa::current(), self.shapes[piece.array][1..].iter().product::<usize>());
         let key = (0..piece.array).fold(self.key, |key, _| key.with_name("next array")).with(self.step);
@@ -67,7 +67,8 @@ impl Source for Synthetic {
                         .enumerate()
                         .map(|(element, value)| (key.with(first + element), value));
                     match self.values[piece.array] {
-                        Values::Finite => {
+                        Values::Noise => draws.for_each(|(key, value)| *value = key.normal()),
+                        Values::Finite | Values::Pixels => {
                             dispatch!(isa, |_| draws.for_each(|(key, value)| *value = key.unit()))
                         }
                         Values::Labels(count) => {

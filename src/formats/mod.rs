@@ -2,6 +2,7 @@
 
 pub(crate) mod atomic;
 pub(crate) mod element;
+pub(crate) mod image;
 mod las;
 pub(crate) mod npy;
 pub(crate) mod npz;
@@ -10,6 +11,7 @@ pub(crate) mod scan;
 pub(crate) mod weights;
 
 use std::fs::File;
+use std::io::{BufRead, Seek};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -17,6 +19,10 @@ use crate::size::KIB;
 
 /// What a streaming reader or writer holds.
 pub(crate) const BUFFER_BYTES: usize = 64 * KIB;
+
+trait Input: BufRead + Seek + Send + Sync {}
+
+impl<T: BufRead + Seek + Send + Sync> Input for T {}
 
 /// A regular file that is not empty, and its length. Readers seek or read twice, which a pipe cannot do.
 fn open(path: &Path) -> Result<(File, u64)> {

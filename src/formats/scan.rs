@@ -1,10 +1,10 @@
 //! One streaming reader for scans, with coordinates in f64.
 
-use std::io::{BufRead, BufReader, Cursor, Seek};
+use std::io::{BufRead, BufReader, Cursor};
 use std::path::{Path, PathBuf};
 
 use super::atomic::AtomicFile;
-use super::{BUFFER_BYTES, has_extension, las, ply};
+use super::{BUFFER_BYTES, Input, has_extension, las, ply};
 use crate::error::{Error, Result};
 use crate::size::counted;
 
@@ -31,10 +31,6 @@ pub(crate) struct Attributes {
 
 /// The new class of the next point, given its position. `None` leaves it as it is.
 pub(super) type Classifier<'a> = &'a mut dyn FnMut([f64; 3]) -> Option<i16>;
-
-trait Input: BufRead + Seek + Send + Sync {}
-
-impl<T: BufRead + Seek + Send + Sync> Input for T {}
 
 /// The step between neighbouring values that a file can store for a coordinate.
 #[derive(Clone, Copy, Debug, Default)]

@@ -18,5 +18,6 @@ pub(crate) mod stock;
 pub(crate) mod tape;
 
 pub use allocator::CountingAllocator;
+pub(crate) use allocator::live as live_bytes;
 pub use module_size::{ModuleSize, Role, TensorSize};
 pub use profiler::{AllocatorMissing, Measurement, Output, Profiler};

@@ -40,6 +40,10 @@ pub(super) fn serves(layout: Layout) -> bool {
     layout.size() >= LARGE_BLOCK && layout.align() <= 4 * KIB
 }
 
+pub(super) fn kept() -> usize {
+    pool().kept()
+}
+
 /// Null if the kernel refuses.
 pub(super) fn take(size: usize, zeroed: bool) -> *mut u8 {
     let len = size.next_multiple_of(page_size());
@@ -94,6 +98,10 @@ pub(super) unsafe fn give_back(block: *mut u8, size: usize) {
 }
 
 impl Pool {
+    fn kept(&self) -> usize {
+        self.spans[..self.count].iter().map(|span| span.len).sum()
+    }
+
     fn smallest(&self, at_least: usize) -> Option<usize> {
         (0..self.count)
             .filter(|&index| self.spans[index].len >= at_least)
@@ -117,8 +125,7 @@ impl Pool {
 
     /// Restores the rule, giving up the smallest spans first.
     fn trim(&mut self) {
-        let kept: usize = self.spans[..self.count].iter().map(|span| span.len).sum();
-        let mut excess = (self.in_use + kept).saturating_sub(self.most_in_use);
+        let mut excess = (self.in_use + self.kept()).saturating_sub(self.most_in_use);
         while excess > 0
             && let Some(index) = self.smallest(0)
         {

@@ -28,6 +28,15 @@ pub(crate) fn rss() -> Option<usize> {
     field("/proc/self/status", "VmRSS:").map(|size| size * KIB)
 }
 
+/// The RSS without the freed pages that the allocator will hand out again. Elsewhere, an estimate.
+pub(crate) fn held() -> usize {
+    #[cfg(target_os = "linux")]
+    if let Some(rss) = rss() {
+        return rss.saturating_sub(super::pages::kept());
+    }
+    floor(1, 1) + super::live_bytes()
+}
+
 /// Of this program alone: `getrusage` would also count what ran before `exec`.
 pub(crate) fn peak_rss() -> Option<usize> {
     field("/proc/self/status", "VmHWM:").map(|size| size * KIB)
@@ -42,7 +51,7 @@ pub(crate) fn floor(threads: usize, busy: usize) -> usize {
 /// Maps in the program's code now. Left to page faults, anything from half to all of it would count
 /// towards the RSS, depending on the page cache, and a budget would have to allow for all of it anyway.
 /// These are clean pages that the kernel shares and can drop.
-pub(super) fn settle_floor() {
+pub(crate) fn settle_floor() {
     #[cfg(target_os = "linux")]
     for mapping in IMAGE.iter().flatten() {
         // SAFETY: this advice only reads, and fails harmlessly on a range that is no longer mapped.

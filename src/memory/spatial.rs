@@ -60,6 +60,7 @@ impl Tape {
         let (forward, back) =
             if geometry.is_transposed { (refining, coarsening) } else { (coarsening, refining) };
         let of_input = if input.is_tracked() { back.max(input.bytes()) } else { 0 };
+        let of_weight = if self.trains(layer) { of_weight } else { 0 };
         let op = Op {
             forward_scratch: forward.max(shape.iter().product::<usize>() * FLOAT),
             backward_scratch: of_input.max(of_weight).max(geometry.weights() * FLOAT),
@@ -118,6 +119,15 @@ impl Tape {
             ..Op::default()
         };
         self.apply(layer, vec![input], op)
+    }
+
+    pub(crate) fn tanh(&mut self, layer: &str, input: Value) -> Value {
+        let (shape, backward_scratch) = (input.shape.clone(), input.bytes());
+        self.apply(
+            layer,
+            vec![input],
+            Op { shape, in_place: true, saves_inputs: true, backward_scratch, ..Op::default() },
+        )
     }
 
     pub(crate) fn add(&mut self, layer: &str, terms: [Value; 2]) -> Value {

@@ -26,7 +26,7 @@ pub(crate) fn matmul_residue(threads: usize) -> usize {
 }
 
 /// Gives every thread its buffer now. With fewer cores than threads, chance would decide which get one.
-pub(super) fn settle_matmul_residue() {
+pub(crate) fn settle_matmul_residue() {
     rayon::broadcast(|_| gemm_common::gemm::L2_SLAB.with(|_| ()));
 }
 

@@ -80,20 +80,28 @@ struct Step {
 pub(crate) struct Tape {
     pub(crate) ledger: Ledger,
     pub(crate) threads: usize,
+    /// The names of the layers whose parameters get gradients start with this.
+    pub(crate) trained: &'static str,
     /// `None` without autodiff.
     steps: Option<Vec<Step>>,
 }
 
 impl Tape {
     pub(crate) fn new(ledger: &Ledger, threads: usize, with_gradients: bool) -> Self {
-        Self { ledger: ledger.clone(), threads, steps: with_gradients.then(Vec::new) }
+        Self { ledger: ledger.clone(), threads, trained: "", steps: with_gradients.then(Vec::new) }
     }
 
     pub(crate) fn has_gradients(&self) -> bool {
         self.steps.is_some()
     }
 
+    pub(super) fn trains(&self, layer: &str) -> bool {
+        layer.starts_with(self.trained)
+    }
+
     pub(crate) fn apply(&mut self, layer: &str, inputs: Vec<Value>, op: Op) -> Value {
+        let Op { parameters, buffer_bytes, .. } = op;
+        let op = if self.trains(layer) { op } else { Op { parameters: 0, weight_scratch: 0, ..op } };
         let tracked: Vec<_> = inputs.iter().filter_map(|input| Some((input.step?, input.bytes()))).collect();
         let is_tracked = self.has_gradients() && (op.parameters > 0 || !tracked.is_empty());
         let kept_inputs = if is_tracked && op.saves_inputs { &inputs[..] } else { &[] };
@@ -106,7 +114,6 @@ impl Tape {
             ),
             false => (0, op.saves + op.forward_scratch),
         };
-        let Op { parameters, buffer_bytes, .. } = op;
         let (name, shape) = (layer.into(), op.shape.clone());
         self.ledger.record(LayerUse { name, shape, parameters, buffer_bytes, saved_bytes, scratch_bytes });
 

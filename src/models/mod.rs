@@ -3,7 +3,9 @@
 //! Inside the crate, the trainer, the planner and the commands see a model only through two traits: its
 //! settings are an `Architecture`, which builds a `Model`.
 
+mod dcgan;
 mod network;
+mod ported;
 mod ppf_foldnet;
 mod pvcnn;
 pub(crate) mod state;
@@ -15,6 +17,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use burn::tensor::{Device, Tensor};
+pub use dcgan::Dcgan;
+pub use ported::load_pytorch;
 pub use ppf_foldnet::PpfFoldNet;
 use serde::Serialize;
 use state::State;
@@ -40,6 +44,7 @@ impl Choice for Kind {
         Self { name: "ppf-foldnet", read: |settings| Ok(Box::new(ppf_foldnet::Config::read(settings)?)) },
         Self { name: "voxel-block", read: |settings| Ok(Box::new(voxel_block::Config::read(settings)?)) },
         Self { name: "pvcnn", read: |settings| Ok(Box::new(pvcnn::Config::read(settings)?)) },
+        Self { name: "dcgan", read: |settings| Ok(Box::new(dcgan::Config::read(settings)?)) },
     ];
 
     fn name(self) -> &'static str {
@@ -109,14 +114,16 @@ impl Serialize for ModelConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
     Encoder,
+    Generator,
+    Discriminator,
     Whole,
 }
 
 impl Choice for Part {
-    const ALL: &[Self] = &[Self::Encoder, Self::Whole];
+    const ALL: &[Self] = &[Self::Encoder, Self::Generator, Self::Discriminator, Self::Whole];
 
     fn name(self) -> &'static str {
-        ["encoder", "whole"][self as usize]
+        ["encoder", "generator", "discriminator", "whole"][self as usize]
     }
 }
 
@@ -140,6 +147,8 @@ pub(crate) struct Objective {
     pub(crate) name: &'static str,
     /// The names of its parameters start with this.
     pub(crate) parameters: &'static str,
+    /// The losses that it is the sum of. Each goes over the batch by itself, so that none replays another.
+    pub(crate) losses: &'static [&'static str],
 }
 
 /// All that is known of a model without allocating it.
@@ -153,10 +162,10 @@ pub(crate) trait Architecture: Send + Sync {
     fn build(&self, seed: u64, device: &Device) -> Box<dyn Model>;
 
     fn objectives(&self) -> &'static [Objective] {
-        &[Objective { name: "loss", parameters: "" }]
+        &[Objective { name: "loss", parameters: "", losses: &[""] }]
     }
 
-    fn norm_calls(&self, objective: usize) -> usize;
+    fn norm_calls(&self, loss: &str) -> usize;
 
     /// Inference runs the first unless told otherwise.
     fn parts(&self) -> &'static [Part] {

@@ -29,6 +29,9 @@ pub(crate) trait Twin: Module {
     fn twin(&self, path: &[String]) -> (String, Layout);
 }
 
+/// As [`Twin::twin`], given also the kind of layer that holds the tensor, such as `Struct:Linear`.
+type Namer<'a> = &'a dyn Fn(&[String], &str) -> (String, Layout);
+
 /// One parameter or buffer.
 pub(crate) struct Slot {
     /// PyTorch's.
@@ -41,8 +44,7 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    fn new<const D: usize>(model: &impl Twin, path: &[String], param: &Param<Tensor<D>>) -> Self {
-        let (name, layout) = model.twin(path);
+    fn new<const D: usize>((name, layout): (String, Layout), param: &Param<Tensor<D>>) -> Self {
         Self { name, id: param.id, is_trained: param.is_require_grad(), layout, shape: param.dims().into() }
     }
 
@@ -78,25 +80,46 @@ pub(crate) trait State {
 
 impl<M: Twin> State for M {
     fn tensors(&self) -> Vec<(Slot, Tensor<1>)> {
-        let mut found = Vec::new();
-        self.visit(&mut Walk { model: self, path: Vec::new(), action: &mut found });
-        found
+        tensors(self, &|path, _| self.twin(path))
     }
 
     fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
-        *self = self.clone().map(&mut Walk { model: self, path: Vec::new(), action: change });
+        *self = edited(self, &|path, _| self.twin(path), change);
     }
 }
 
-struct Walk<'a, M, Action> {
-    model: &'a M,
+pub(super) fn tensors(module: &impl Module, namer: Namer) -> Vec<(Slot, Tensor<1>)> {
+    let mut found = Vec::new();
+    module.visit(&mut Walk { namer, path: Vec::new(), layer: String::new(), action: &mut found });
+    found
+}
+
+pub(super) fn edited<M: Module>(module: &M, namer: Namer, change: &mut dyn FnMut(&Slot, &mut [f32])) -> M {
+    module.clone().map(&mut Walk { namer, path: Vec::new(), layer: String::new(), action: change })
+}
+
+struct Walk<'a, Action> {
+    namer: Namer<'a>,
     path: Vec<String>,
+    /// The kind of the module that was entered last.
+    layer: String,
     action: Action,
 }
 
-impl<M: Twin> ModuleVisitor for Walk<'_, M, &mut Vec<(Slot, Tensor<1>)>> {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
+impl<Action> Walk<'_, Action> {
+    fn enter(&mut self, field: &str, layer: &str) {
+        self.path.push(field.into());
+        layer.clone_into(&mut self.layer);
+    }
+
+    fn slot<const D: usize>(&self, param: &Param<Tensor<D>>) -> Slot {
+        Slot::new((self.namer)(&self.path, &self.layer), param)
+    }
+}
+
+impl ModuleVisitor for Walk<'_, &mut Vec<(Slot, Tensor<1>)>> {
+    fn enter_module(&mut self, field: &str, layer: &str) {
+        self.enter(field, layer);
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
@@ -104,16 +127,13 @@ impl<M: Twin> ModuleVisitor for Walk<'_, M, &mut Vec<(Slot, Tensor<1>)>> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.action.push((
-            Slot::new(self.model, &self.path, param),
-            param.val().without_autodiff().flatten(0, D - 1),
-        ));
+        self.action.push((self.slot(param), param.val().without_autodiff().flatten(0, D - 1)));
     }
 }
 
-impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, M, Change> {
-    fn enter_module(&mut self, name: &str, _: &str) {
-        self.path.push(name.into());
+impl<Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, Change> {
+    fn enter_module(&mut self, field: &str, layer: &str) {
+        self.enter(field, layer);
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
@@ -121,7 +141,7 @@ impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, M, Cha
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let slot = Slot::new(self.model, &self.path, &param);
+        let slot = self.slot(&param);
         param.map(|tensor| {
             let (device, mut values) = (tensor.device(), values(tensor));
             (self.action)(&slot, &mut values);
@@ -131,7 +151,7 @@ impl<M: Twin, Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, M, Cha
 }
 
 pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    tensor.into_data().try_into_vec().expect("models compute in f32")
+    tensor.into_data().convert::<f32>().try_into_vec().expect("it was just converted")
 }
 
 /// `settings` is TOML that is stored beside the tensors.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::state::values;
 use super::*;
+use crate::data::Synthetic;
 use crate::memory::planner::Job;
 use crate::testing::{assert_close, with_threads};
 use crate::train::{RunConfig, Session, Workload};
@@ -23,6 +24,10 @@ fn cases() -> impl Iterator<Item = (RunConfig, Vec<usize>)> {
             "pvcnn" => [
                 ("widths = [5, 18]\nresolutions = [5, 2]\nhidden = 7", vec![5, 61, 13]),
                 ("widths = [4]\nresolutions = [3]\nclasses = [0, 7]\nfeatures = []", vec![4, 30, 9]),
+            ],
+            "dcgan" => [
+                ("size = 16\nwidth = 5\nlatent = 7", vec![7, 1, 16, 16]),
+                ("size = 32\nchannels = 3\nwidth = 3\nlatent = 20", vec![5, 3, 32, 32]),
             ],
             other => panic!("add small settings for {other}"),
         }
@@ -60,7 +65,7 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
             let stepped = session.step(step, &mut |model, outcome| {
                 let slots = model.tensors().into_iter().filter(|(slot, _)| step == 1 && slot.is_trained);
                 trace.gradients.extend(
-                    slots.map(|(slot, _)| (slot.name, outcome.gradients.of(slot.id).unwrap().to_vec())),
+                    slots.filter_map(|(slot, _)| Some((slot.name, outcome.gradients.of(slot.id)?.to_vec()))),
                 );
                 Ok(())
             });
@@ -158,9 +163,11 @@ fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
         state::save(session.model(), &path, String::new()).unwrap();
         let loaded = config.model.build(1, &config.device()).unwrap();
 
-        let mut source = config.source(Some(&shape), Work::Train).unwrap();
-        let mut batch = Batch::begin(&mut *source, 1, all / shape[0], &plan, &config.device()).unwrap();
         for &part in config.model.architecture.parts() {
+            let schema = config.model.architecture.schema(Work::Infer(part));
+            let shapes = schema.shapes(&shape[1..], Default::default()).unwrap_or(schema.smallest_shapes());
+            let source = Synthetic::new(&schema, shapes, shape[0], 0);
+            let mut batch = Batch::begun(&source, shape[0], all / shape[0], &plan, &config.device());
             let mut infer = |model: &dyn Model, strategy| {
                 values(model.infer(part, &mut batch, 0..all, strategy).unwrap())
             };
@@ -178,7 +185,7 @@ fn the_paper_model_has_the_real_ones_parameters_and_more_samples_never_take_less
         config.train.pictures = false;
         let workload = Workload::new(&config, &*source, Work::Train);
         let model = config.model.build(0, &config.device().autodiff()).unwrap();
-        assert_eq!(workload.parameters(), flat(&*model, true).len());
+        assert_eq!(workload.parameters(""), flat(&*model, true).len());
         for &strategy in Strategy::ALL {
             // A batch in one chunk may take another way.
             let peaks: Vec<_> = (1..workload.units())

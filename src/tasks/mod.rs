@@ -6,6 +6,7 @@ pub(crate) mod infer;
 pub(crate) mod init;
 pub(crate) mod max;
 pub(crate) mod patches;
+pub(crate) mod sample;
 pub(crate) mod segment;
 pub(crate) mod summary;
 pub(crate) mod window_count;

@@ -6,7 +6,7 @@ use burn::tensor::Device;
 use serde::Serialize;
 
 use super::optimizer::OptimizerConfig;
-use crate::data::{DataConfig, Preparation, Source, Synthetic};
+use crate::data::{DataConfig, Preparation, Source, Synthetic, Values};
 use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
@@ -23,7 +23,7 @@ const MOST_VALUES: usize = 1 << 38;
 #[derive(Clone, Serialize)]
 pub(crate) struct RunConfig {
     pub(crate) seed: u64,
-    device: &'static str,
+    pub(crate) device: &'static str,
     pub(crate) threads: Option<usize>,
     pub(crate) model: ModelConfig,
     pub(crate) data: DataConfig,
@@ -144,7 +144,7 @@ impl RunConfig {
         Request::on_this_machine(self.memory, self.threads)
     }
 
-    /// The config's data, or random values in batches of the shape `input`.
+    /// The config's data, or noise for work that takes only that; or else random values in batches of the shape `input`.
     pub(crate) fn source(&self, input: Option<&[usize]>, work: Work) -> Result<Box<dyn Source>> {
         let architecture = &self.model.architecture;
         let (schema, key) =
@@ -155,6 +155,9 @@ impl RunConfig {
                     |expected| Error::Usage(format!("--input: expected {expected}, found {shape:?}"));
                 let shapes = schema.shapes(&shape[1..], self.data.preparation.layout()).map_err(refuse)?;
                 Box::new(Synthetic::new(&schema, shapes, shape[0], self.seed))
+            }
+            None if schema.arrays[0].values == Values::Noise => {
+                Box::new(Synthetic::new(&schema, schema.smallest_shapes(), self.train.batch, self.seed))
             }
             None => self.data.source(schema, self.seed, self.train.batch)?,
         };

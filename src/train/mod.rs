@@ -96,12 +96,13 @@ pub(crate) fn train_as_planned(
     watcher: &mut dyn Watcher,
 ) -> Result<Report> {
     let predicted_peak_bytes = Workload::new(config, &*source, Work::Train).peak_bytes(&plan);
-    let (steps, resolved) = (config.train.steps(source.steps_per_epoch())?, config.resolved(&plan)?);
+    let resolved = config.resolved(&plan)?;
     let budget =
         config.memory.budget.map_or(String::new(), |budget| format!(" of a budget of {}", Bytes(budget)));
     log::info!("plan: {plan}; predicted peak {}{budget}", Bytes(predicted_peak_bytes));
     plan.run(|| {
         let session = Session::open(config, source, plan)?;
+        let steps = session.steps;
         let mut run = Run {
             config,
             session,
@@ -129,7 +130,7 @@ pub(crate) fn train_as_planned(
                 (first_loss.or(Some(record.loss)), record.loss, seconds + record.seconds);
             watcher.advance(step, &record.status());
             if step % config.train.save_every == 0 || step == steps {
-                run.save_with_pictures().map_err(|error| run.explain_interrupt(error, step))?;
+                run.save_with_pictures(step).map_err(|error| run.explain_interrupt(error, step))?;
             }
         }
         Ok(Report {
@@ -213,12 +214,12 @@ impl Run<'_> {
         crate::models::state::save(self.session.model(), &self.weights(), self.config.carried_by_weights())
     }
 
-    fn save_with_pictures(&mut self) -> Result<()> {
+    fn save_with_pictures(&mut self, step: usize) -> Result<()> {
         self.save_weights()?;
         if self.config.train.pictures {
             self.folder.write("loss.svg", self.curve.to_svg()?)?;
             let preview = self.session.preview()?;
-            self.folder.write(preview.file_name, &preview.picture)?;
+            self.folder.write_picture(preview.file_name, step, &preview.picture)?;
             if preview.figures.iter().any(|(_, value)| !value.is_finite()) {
                 log::warn!("in eval mode these weights give a loss that is not finite; lower optimizer.lr");
             }

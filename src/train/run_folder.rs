@@ -11,7 +11,9 @@ use crate::formats::atomic::AtomicFile;
 pub(crate) const CONFIG_FILE: &str = "config.toml";
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 const METRICS_FILE: &str = "metrics.jsonl";
-const PICTURES: [&str; 4] = ["loss.svg", "reconstructions.svg", "grids.png", "blocks.png"];
+/// Each save also leaves a copy in a folder of this stem, since a GAN is judged by eye.
+const SAMPLES_FILE: &str = "samples.png";
+const PICTURES: [&str; 5] = [SAMPLES_FILE, "loss.svg", "reconstructions.svg", "grids.png", "blocks.png"];
 /// The first line of `config.toml`, which carries the folder's format version.
 const BANNER: &str = "# leanburn run folder, format 1. Training from this file repeats the run.";
 
@@ -60,12 +62,26 @@ impl Destination {
             ));
         }
         metrics.set_len(0).map_err(unwritable(&path))?;
-        for picture in PICTURES.map(|picture| path.join(picture)).iter().filter(|picture| picture.exists()) {
+        let copies = path.join(SAMPLES_FILE).with_extension("").read_dir().into_iter().flatten().flatten();
+        let copies =
+            copies.filter(|copy| copy.file_name().to_str().is_some_and(is_copy)).map(|copy| copy.path());
+        for picture in PICTURES
+            .map(|picture| path.join(picture))
+            .into_iter()
+            .chain(copies)
+            .filter(|picture| picture.exists())
+        {
             fs::remove_file(picture).map_err(unwritable(&path))?;
         }
         let folder = RunFolder { path, metrics };
         folder.write(CONFIG_FILE, format!("{BANNER}\n{resolved_config}")).map(|()| folder)
     }
+}
+
+fn is_copy(name: &str) -> bool {
+    name.strip_prefix("step-")
+        .and_then(|name| name.strip_suffix(".png"))
+        .is_some_and(|step| step.parse::<usize>().is_ok())
 }
 
 fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
@@ -103,6 +119,13 @@ impl RunFolder {
     pub(super) fn log(&mut self, record: &StepRecord) -> Result<()> {
         let line = serde_json::json!(record).to_string() + "\n";
         self.metrics.write_all(line.as_bytes()).map_err(Error::writing(&self.path.join(METRICS_FILE)))
+    }
+
+    pub(super) fn write_picture(&self, file: &str, step: usize, bytes: &[u8]) -> Result<()> {
+        if file == SAMPLES_FILE {
+            self.write(&format!("samples/step-{step:06}.png"), bytes)?;
+        }
+        self.write(file, bytes)
     }
 
     pub(super) fn write(&self, file: &str, bytes: impl AsRef<[u8]>) -> Result<()> {

@@ -29,7 +29,7 @@ pub(crate) struct Session {
     /// What a chunk counts in one sample.
     slices: usize,
     /// Of the whole run.
-    steps: usize,
+    pub(super) steps: usize,
     plan: Plan,
     device: Device,
     /// The latest tensors that gave a finite loss, and the steps that they had taken.

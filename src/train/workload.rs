@@ -2,14 +2,14 @@
 
 use super::{RunConfig, curve};
 use crate::chunk::Split;
-use crate::chunk::rehearsal::{self, Counts, PaperPass};
+use crate::chunk::rehearsal::{self, PaperLoss, PaperPass};
 use crate::data::{BLOCK_BYTES, PaperBatch, Source};
 use crate::formats::BUFFER_BYTES;
-use crate::memory::ledger::{Block, Forecast, Kind, Ledger};
+use crate::memory::ledger::{Block, Forecast, Kind, LayerUse, Ledger};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::{Job, Pace};
 use crate::memory::{process, stock};
-use crate::models::Work;
+use crate::models::{Objective, Work};
 use crate::size::{FLOAT, KIB};
 
 /// A kept chunk's tensor handle, and the rounding of its block.
@@ -20,49 +20,64 @@ pub(crate) struct Workload<'a> {
     source: &'a dyn Source,
     work: Work,
     /// Of the whole model, whichever part runs.
-    parameters: usize,
+    layers: Vec<LayerUse>,
     largest_layer: usize,
     weight_bytes: usize,
+    /// What the command holds throughout, besides.
+    held_bytes: usize,
 }
 
 impl<'a> Workload<'a> {
     pub(crate) fn new(config: &'a RunConfig, source: &'a dyn Source, work: Work) -> Self {
-        let blank = Self { config, source, work, parameters: 0, largest_layer: 0, weight_bytes: 0 };
+        let blank = Self {
+            config,
+            source,
+            work,
+            layers: Vec::new(),
+            largest_layer: 0,
+            weight_bytes: 0,
+            held_bytes: 0,
+        };
         let (ledger, architecture) = (Ledger::new(""), &config.model.architecture);
-        for objective in 0..architecture.objectives().len() {
-            blank.one_sample(
-                &ledger,
-                Work::Train,
-                objective,
-                &architecture.schema(Work::Train).smallest_shapes(),
-            );
+        for loss in architecture.objectives().iter().flat_map(|objective| objective.losses) {
+            blank.one_sample(&ledger, Work::Train, loss, &architecture.schema(Work::Train).smallest_shapes());
         }
         let layers = ledger.forecast().layers;
-        let parameters = layers.iter().map(|layer| layer.parameters).sum();
         Self {
-            parameters,
             largest_layer: layers.iter().map(|layer| layer.parameters).max().unwrap_or(0),
-            weight_bytes: parameters * FLOAT + layers.iter().map(|layer| layer.buffer_bytes).sum::<usize>(),
+            weight_bytes: layers.iter().map(|layer| layer.parameters * FLOAT + layer.buffer_bytes).sum(),
+            layers,
             ..blank
         }
     }
 
-    pub(crate) fn parameters(&self) -> usize {
-        self.parameters
+    pub(crate) fn holding(self, held_bytes: usize) -> Self {
+        Self { held_bytes, ..self }
+    }
+
+    /// Of the layers whose names start with `prefix`.
+    pub(crate) fn parameters(&self, prefix: &str) -> usize {
+        self.layers.iter().filter(|layer| layer.name.starts_with(prefix)).map(|layer| layer.parameters).sum()
     }
 
     /// Of one sample's output, with channels last.
     pub(crate) fn output_shape(&self) -> Vec<usize> {
-        self.one_sample(&Ledger::new(""), self.work, 0, self.source.shapes())
+        self.one_sample(&Ledger::new(""), self.work, "", self.source.shapes())
     }
 
     /// Enters the layers that `work` runs, and returns the shape of what the last one makes of a sample.
-    fn one_sample(&self, ledger: &Ledger, work: Work, objective: usize, shapes: &[Vec<usize>]) -> Vec<usize> {
+    fn one_sample(
+        &self,
+        ledger: &Ledger,
+        work: Work,
+        loss: &'static str,
+        shapes: &[Vec<usize>],
+    ) -> Vec<usize> {
         let architecture = &self.config.model.architecture;
         let slices = architecture.slices(&shapes[0]);
         let split = Split { samples: 1, slices, chunk: slices, is_whole: true };
         let mut pass = PaperPass::new(ledger, &Plan::lean(Strategy::Plain, slices, 1), false);
-        pass.objective = objective;
+        pass.loss = loss;
         let batch = PaperBatch { ledger, shapes, split, filling: 0, kept: None };
         let (Ok(output) | Err(output)) = architecture.rehearse(&mut pass, work, &batch);
         output.shape[1..].into()
@@ -96,6 +111,7 @@ impl<'a> Workload<'a> {
         let is_by_sample = plan.strategy == Strategy::Fused && self.pace(plan.strategy).is_by_sample;
         let busy = if is_by_sample { plan.threads.min(plan.chunk) } else { plan.threads };
         let _floor = ledger.hold(Kind::Floor, process::floor(plan.threads, busy));
+        let _held = ledger.hold(Kind::Data, self.held_bytes);
         ledger.phase("open data");
         ledger.touch(Kind::Data, data.opening);
         let _data = ledger.hold(Kind::Data, data.resident);
@@ -108,7 +124,7 @@ impl<'a> Workload<'a> {
             .then(|| ledger.hold(Kind::Scratch, stock::matmul_residue(plan.threads)));
         let is_training = self.work == Work::Train;
         let _last_good = is_training.then(|| ledger.hold(Kind::Weights, self.weight_bytes));
-        let state = self.config.optimizer.state_floats() * self.parameters * FLOAT;
+        let state = self.config.optimizer.state_floats() * self.parameters("") * FLOAT;
         let _state = is_training.then(|| ledger.hold(Kind::Optimizer, state));
 
         ledger.phase("next batch");
@@ -137,20 +153,33 @@ impl<'a> Workload<'a> {
         let run = |pass: &mut PaperPass| architecture.rehearse(pass, self.work, &batch);
         if self.work != Work::Train {
             ledger.phase("forward");
-            let _output = run(&mut PaperPass::new(ledger, plan, false));
-            return ledger.touch(Kind::Scratch, BUFFER_BYTES + BLOCK_BYTES);
+            for loss in architecture.objectives()[0].losses {
+                let mut pass = PaperPass::new(ledger, plan, false);
+                pass.loss = loss;
+                let _output = run(&mut pass);
+                ledger.touch(Kind::Scratch, BUFFER_BYTES + BLOCK_BYTES);
+            }
+            return;
         }
         let is_whole = plan.strategy == Strategy::Plain
             || batch.split.is_whole && !self.pace(plan.strategy).is_by_sample;
-        for objective in 0..architecture.objectives().len() {
-            let counts = Counts {
-                parameters: self.parameters,
+        for &Objective { parameters: trained, losses, .. } in architecture.objectives() {
+            let whole = PaperLoss {
+                name: trained,
+                trained,
+                parameters: self.parameters(trained),
                 largest_layer: self.largest_layer,
-                objective,
-                norm_calls: (!is_whole).then(|| architecture.norm_calls(objective)),
+                norm_calls: None,
             };
-            let _gradients = rehearsal::rehearse(ledger, plan, counts, run);
-            ledger.phase("update");
+            let of_loss = |&name: &&'static str| PaperLoss {
+                name,
+                norm_calls: (!is_whole).then(|| architecture.norm_calls(name)),
+                ..whole
+            };
+            let mut gradients: Vec<_> =
+                losses.iter().map(|name| rehearsal::rehearse(ledger, plan, of_loss(name), run)).collect();
+            gradients.truncate(1);
+            ledger.phase(whole.phase("update"));
             ledger.touch(Kind::Weights, self.weight_bytes);
         }
     }
@@ -166,7 +195,12 @@ impl Job for Workload<'_> {
     }
 
     fn replays(&self) -> usize {
-        if self.work == Work::Train { self.config.model.architecture.norm_calls(0) } else { 0 }
+        let architecture = &self.config.model.architecture;
+        if self.work == Work::Train {
+            architecture.norm_calls(architecture.objectives()[0].losses[0])
+        } else {
+            0
+        }
     }
 
     fn cacheable_files(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::Tensor;
-use burn::tensor::activation::log_softmax;
+use burn::tensor::activation::{log_sigmoid, log_softmax};
 
 use super::unit::widened;
 use super::{Engine, Network, Slab};
@@ -79,6 +79,15 @@ impl Engine for Live<'_, '_, '_> {
 
     fn join(&mut self, _: &str, parts: Vec<Gated>) -> Gated {
         Tensor::cat(parts.into_iter().map(Gated::activate).collect(), 4).into()
+    }
+
+    fn tanh(&mut self, _: &str, value: Gated) -> Gated {
+        value.activate().tanh().into()
+    }
+
+    /// In a form that neither overflows nor loses its slope at zero.
+    fn softplus(&mut self, _: &str, logits: Gated, sign: f32) -> Tensor<1> {
+        -log_sigmoid(logits.activate() * -sign).sum()
     }
 
     fn squared_error(&mut self, output: Gated, target: Gated) -> Tensor<1> {

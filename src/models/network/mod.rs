@@ -8,6 +8,7 @@ mod paper;
 mod unit;
 
 use std::ops::Range;
+use std::path::Path;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
@@ -15,15 +16,16 @@ pub(super) use paper::{rehearse, rehearse_inference};
 use unit::Unit;
 pub(super) use unit::{Slab, UnitSpec};
 
-use super::state::{Layout, Slot, State, Twin};
+use super::state::{self, Layout, Slot, State, Twin};
 use super::{Architecture, Model, Part, Preview};
-use crate::chunk::{self, Flow, Outcome, Pass};
+use crate::chunk::{self, Chunks, Flow, Outcome, Pass};
 use crate::data::{Batch, Preparation};
 use crate::error::Result;
 use crate::memory::plan::Strategy;
 use crate::memory::stock;
 use crate::ops::gate::Gated;
 use crate::random::{Key, Purpose};
+use crate::settings::Settings;
 use live::Live;
 
 /// One pass over one chunk. A `Value` is points, images or grids, with channels last. Layers without
@@ -69,6 +71,11 @@ pub(super) trait Engine {
     /// Along the channels.
     fn join(&mut self, name: &str, parts: Vec<Self::Value>) -> Self::Value;
 
+    fn tanh(&mut self, name: &str, value: Self::Value) -> Self::Value;
+
+    /// Of `sign` times the logits.
+    fn softplus(&mut self, name: &str, logits: Self::Value, sign: f32) -> Self::Loss;
+
     fn squared_error(&mut self, output: Self::Value, target: Self::Value) -> Self::Loss;
 
     /// A label of -1 adds nothing.
@@ -80,7 +87,12 @@ pub(super) trait Design: Architecture + Clone + 'static {
 
     fn output<E: Engine>(&self, part: Part, engine: &mut E) -> Result<E::Value, E::Stop>;
 
-    fn loss<E: Engine>(&self, objective: usize, engine: &mut E) -> Result<E::Loss, E::Stop>;
+    fn loss<E: Engine>(&self, loss: &str, engine: &mut E) -> Result<E::Loss, E::Stop>;
+
+    /// How many of a loss's first norm calls repeat those of an earlier loss of the step.
+    fn repeated_norm_calls(&self, _loss: &str) -> usize {
+        0
+    }
 
     /// How many terms of the whole batch the loss is the mean of, by weight.
     fn terms(&self, batch: &mut Batch) -> Result<f64>;
@@ -99,12 +111,33 @@ impl Network {
         Self { units: design.units().into_iter().map(|spec| Unit::new(spec, key, device)).collect() }
     }
 
-    /// All units in a row, in eval mode on the fused kernels.
-    pub(super) fn chain(&self, input: Tensor<5>) -> Tensor<5> {
-        let step =
-            |pass: &mut Pass, input: Gated, unit: &Unit| unit.forward(input, None, Strategy::Fused, pass);
-        Pass::eval(|pass| self.units.iter().try_fold(input.into(), |input, unit| step(pass, input, unit)))
-            .activate()
+    /// The units whose names start with `prefix`, in a row, in eval mode on the fused kernels.
+    pub(super) fn chain(&self, prefix: &str, input: Tensor<5>) -> Tensor<5> {
+        let mut units = self.units.iter().filter(|unit| unit.spec.name.starts_with(prefix));
+        Pass::infallible(|pass| {
+            units
+                .try_fold(input.into(), |input: Gated, unit| unit.forward(input, None, Strategy::Fused, pass))
+        })
+        .activate()
+    }
+
+    /// Only the units whose names start with `prefix` get gradients. All norms still take the batch's statistics.
+    fn training(&self, prefix: &str) -> Self {
+        let unit = |unit: &Unit| {
+            if unit.spec.name.starts_with(prefix) { unit.clone() } else { unit.clone().no_grad() }
+        };
+        Self { units: self.units.iter().map(unit).collect() }
+    }
+
+    /// From a safetensors file, with the settings that it carries or else the defaults.
+    pub(super) fn load<D: Design>(
+        path: &Path,
+        device: &Device,
+        read: fn(&mut Settings) -> Result<D>,
+    ) -> Result<Self> {
+        let mut network =
+            Self::new(&read(&mut state::carried_settings(path)?.unwrap_or_default())?, 0, device);
+        state::load(&mut network, path).map(|()| network)
     }
 }
 
@@ -136,16 +169,16 @@ impl<D: Design> Built<D> {
         Box::new(Self { design: design.clone(), network: Network::new(design, seed, device) })
     }
 
-    /// A chunk's share of an objective's loss, as a function that the chunk engine can replay.
+    /// A chunk's share of a loss, as a function that the chunk engine can replay.
     fn share<'a>(
         &'a self,
-        objective: usize,
+        loss: &'a str,
         batch: &'a mut Batch,
         strategy: Strategy,
     ) -> Result<impl FnMut(&Network, Range<usize>, &mut Pass) -> Flow<Tensor<1>>> {
         let terms = Some(self.design.terms(batch)?).filter(|&terms| terms > 0.0).unwrap_or(1.0);
         Ok(move |network: &Network, chunk, pass: &mut Pass| {
-            Ok(self.design.loss(objective, &mut Live { network, batch, chunk, strategy, pass })? / terms)
+            Ok(self.design.loss(loss, &mut Live { network, batch, chunk, strategy, pass })? / terms)
         })
     }
 }
@@ -162,17 +195,26 @@ impl<D> State for Built<D> {
 
 impl<D: Design> Model for Built<D> {
     fn differentiate(&self, objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome> {
-        let (split, norm_calls) = (batch.split, self.design.norm_calls(objective));
-        let mut share = self.share(objective, batch, strategy)?;
-        match split.is_whole {
-            true => chunk::whole(&self.network, |network, pass| share(network, split.largest_chunk(), pass)),
-            false => chunk::by_shares(&self.network, split, norm_calls, share),
+        let (split, objective) = (batch.split, &self.design.objectives()[objective]);
+        let (network, mut sum) = (self.network.training(objective.parameters), None::<Outcome>);
+        for loss in objective.losses {
+            let outcome = Chunks::declared(split, self.design.norm_calls(loss))
+                .sum(&network, self.share(loss, batch, strategy)?)?
+                .repeating(self.design.repeated_norm_calls(loss));
+            sum = Some(match sum {
+                Some(earlier) => earlier.plus(outcome),
+                None => outcome,
+            });
         }
+        Ok(sum.expect("an objective has a loss"))
     }
 
     fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
-        let (split, terms) = (batch.split, self.design.terms(batch)?);
-        Ok((chunk::evaluate(&self.network, split, self.share(0, batch, strategy)?)?, terms))
+        let (split, mut sum) = (batch.split, 0.0);
+        for loss in self.design.objectives()[0].losses {
+            sum += chunk::evaluate(&self.network, split, self.share(loss, batch, strategy)?)?;
+        }
+        Ok((sum, self.design.terms(batch)?))
     }
 
     fn infer(
@@ -183,9 +225,8 @@ impl<D: Design> Model for Built<D> {
         strategy: Strategy,
     ) -> Result<Tensor<2>> {
         let network = &self.network.valid();
-        let output = Pass::try_eval(|pass| {
-            self.design.output(part, &mut Live { network, batch, chunk, strategy, pass })
-        })?;
+        let output =
+            Pass::eval(|pass| self.design.output(part, &mut Live { network, batch, chunk, strategy, pass }))?;
         Ok(output.activate().flatten(1, 4))
     }
 

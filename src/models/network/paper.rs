@@ -8,7 +8,7 @@ use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::PaperBatch;
 use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
-use crate::memory::tape::{Tape, Value};
+use crate::memory::tape::{Op, Tape, Value};
 use crate::models::{Part, Work};
 use crate::size::FLOAT;
 
@@ -18,10 +18,10 @@ pub(in crate::models) fn rehearse(
     work: Work,
     batch: &PaperBatch,
 ) -> PaperFlow {
-    let objective = pass.objective;
+    let loss = pass.loss;
     let mut paper = Paper { units: design.units(), batch, pass };
     match work {
-        Work::Train | Work::Score => design.loss(objective, &mut paper),
+        Work::Train | Work::Score => design.loss(loss, &mut paper),
         Work::Infer(part) => design.output(part, &mut paper).map(|output| paper.activate(output).raw),
     }
 }
@@ -143,6 +143,16 @@ impl Engine for Paper<'_> {
         let parts: Vec<_> = parts.into_iter().map(|part| self.activate(part).raw).collect();
         let shape = parts[0].widened(parts.iter().map(Value::width).sum());
         self.pass.tape.concatenate(name, parts, shape).into()
+    }
+
+    fn tanh(&mut self, name: &str, value: Gated) -> Gated {
+        self.layer([value], |tape, [value], _| tape.tanh(name, value)).into()
+    }
+
+    fn softplus(&mut self, name: &str, logits: Gated, _: f32) -> Value {
+        self.layer([logits], |tape, inputs, _| {
+            tape.apply(name, inputs.into(), Op { shape: vec![1], ..Op::default() })
+        })
     }
 
     fn squared_error(&mut self, output: Gated, target: Gated) -> Value {

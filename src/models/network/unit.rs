@@ -27,6 +27,8 @@ pub(in crate::models) struct UnitSpec {
     pub(in crate::models) has_bias: bool,
     /// With its epsilon. A norm is always followed by an activation.
     pub(in crate::models) norm: Option<(String, f64)>,
+    /// Of the initial weights; `None` is PyTorch's default.
+    pub(in crate::models) deviation: Option<f32>,
     /// The norm's initial weight.
     pub(in crate::models) gain: f32,
     /// With its slope below zero.
@@ -67,6 +69,7 @@ impl UnitSpec {
             padding,
             is_transposed: false,
             has_bias: true,
+            deviation: None,
             gain: 1.0,
             norm,
             activation,
@@ -117,10 +120,10 @@ pub(super) struct Unit {
 }
 
 impl Unit {
-    /// With weights on PyTorch's default scale.
     pub(super) fn new(spec: UnitSpec, key: Key, device: &Device) -> Self {
         let shape = spec.weight_shape();
-        let bound = (shape[1..].iter().product::<usize>() as f32).sqrt().recip();
+        let inputs = shape[1..].iter().product::<usize>() as f32;
+        let bound = spec.deviation.map_or(inputs.sqrt().recip(), |deviation| deviation * 3f32.sqrt());
         let draw = |purpose: usize, count: usize| {
             let key = key.with_name(&spec.name).with(purpose);
             let values = (0..count).map(|index| bound * (2.0 * key.with(index).unit() - 1.0));
@@ -130,7 +133,7 @@ impl Unit {
             weight: draw(0, shape.iter().product()),
             bias: spec.has_bias.then(|| draw(1, spec.channels[1])),
             norm: spec.norm.as_ref().map(|(_, epsilon)| {
-                BatchNorm::new(spec.channels[1], *epsilon, device).with_weight(spec.gain)
+                BatchNorm::new(spec.channels[1], device).with_epsilon(*epsilon).with_weight(spec.gain)
             }),
             spec,
         }

@@ -46,7 +46,7 @@ impl Architecture for Config {
         Preparation::patches(settings)
     }
 
-    fn norm_calls(&self, _: usize) -> usize {
+    fn norm_calls(&self, _: &str) -> usize {
         encoder::LEVELS.len()
     }
 

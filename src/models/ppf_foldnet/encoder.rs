@@ -34,7 +34,7 @@ impl Encoder {
                 .zip(LEVELS)
                 .map(|(inputs, width)| start.linear(&format!("conv{width}"), inputs, width, 1.0))
                 .collect(),
-            bn: LEVELS.map(|width| BatchNorm::new(width, 1e-5, start.device)).into(),
+            bn: LEVELS.map(|width| BatchNorm::new(width, start.device)).into(),
             fc1: start.linear("fc1", JOINED, config.hidden, 1.0),
             fc2: start.linear("fc2", config.hidden, CODE, 0.1),
         }
@@ -60,7 +60,8 @@ impl Encoder {
     fn fused(&self, patches: Tensor<3>, pass: &mut Pass) -> Flow<Tensor<2>> {
         let mut layers = Vec::new();
         for (conv, norm) in self.conv.iter().zip(&self.bn) {
-            let affine = norm.affine(pass, || moments(&patches, &layers, conv))?;
+            let affine =
+                norm.affine(pass, conv.weight.is_require_grad(), || moments(&patches, &layers, conv))?;
             let scale = affine.scale.unsqueeze::<2>();
             let bias = (bias(conv) - affine.mean.unsqueeze()) * scale.clone() + affine.shift.unsqueeze();
             layers.push(PointLayer { weight: conv.weight.val() * scale, bias, reads: 1, relu: true });

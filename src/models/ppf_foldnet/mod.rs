@@ -18,7 +18,7 @@ use encoder::Encoder;
 
 use super::state::{self, Layout, Twin};
 use super::{Model, Part, Preview};
-use crate::chunk::{self, Flow, Outcome, Pass};
+use crate::chunk::{self, Chunks, Flow, Outcome, Pass, Split};
 use crate::data::{Batch, Preparation};
 use crate::error::Result;
 use crate::memory::plan::Strategy;
@@ -70,7 +70,7 @@ impl PpfFoldNet {
     /// # Panics
     /// If an axis is empty, or the last is not 4.
     pub fn encode(&self, patches: Tensor<3>) -> Tensor<2> {
-        Pass::eval(|pass| self.encoder.forward(patches, Strategy::Fused, pass))
+        Pass::infallible(|pass| self.encoder.forward(patches, Strategy::Fused, pass))
     }
 
     /// Codewords `[patches, 512]` to reconstructions `[patches, grid², 4]`.
@@ -122,14 +122,10 @@ fn number(index: &str) -> usize {
 
 impl Model for PpfFoldNet {
     fn differentiate(&self, _objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome> {
-        let split = batch.split;
-        let mut share = |model: &Self, samples, pass: &mut Pass| {
+        let split = Split { is_whole: strategy == Strategy::Plain, ..batch.split };
+        Ok(Chunks::declared(split, encoder::LEVELS.len()).sum(self, |model, samples, pass| {
             Ok(model.summed_loss(batch.load(samples)?, strategy, pass)? / split.samples as f64)
-        };
-        match strategy {
-            Strategy::Plain => chunk::whole(self, |model, pass| share(model, 0..split.samples, pass)),
-            _ => chunk::by_shares(self, split, encoder::LEVELS.len(), share),
-        }
+        })?)
     }
 
     fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
@@ -148,10 +144,10 @@ impl Model for PpfFoldNet {
         strategy: Strategy,
     ) -> Result<Tensor<2>> {
         let (model, patches) = (self.valid(), batch.load(samples)?);
-        let codewords = Pass::eval(|pass| model.encoder.forward(patches, strategy, pass));
+        let codewords = Pass::infallible(|pass| model.encoder.forward(patches, strategy, pass));
         Ok(match part {
             Part::Encoder => codewords,
-            Part::Whole => model.decoder.forward(codewords, strategy).flatten(1, 2),
+            _ => model.decoder.forward(codewords, strategy).flatten(1, 2),
         })
     }
 

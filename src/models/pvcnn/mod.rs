@@ -132,7 +132,7 @@ impl Design for Config {
         engine.unit(head + 1, hidden, None)
     }
 
-    fn loss<E: Engine>(&self, _: usize, engine: &mut E) -> Result<E::Loss, E::Stop> {
+    fn loss<E: Engine>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let (logits, labels) = (self.output(Part::Whole, engine)?, engine.load(1, None)?);
         Ok(engine.cross_entropy(logits, labels, &self.class_weights))
     }
@@ -164,7 +164,7 @@ impl Architecture for Config {
         Built::boxed(self, seed, device)
     }
 
-    fn norm_calls(&self, _: usize) -> usize {
+    fn norm_calls(&self, _: &str) -> usize {
         2 + LEVEL_UNITS * self.widths.len()
     }
 

@@ -61,7 +61,7 @@ impl Design for Config {
         Ok(value)
     }
 
-    fn loss<E: Engine>(&self, _: usize, engine: &mut E) -> Result<E::Loss, E::Stop> {
+    fn loss<E: Engine>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let output = self.output(Part::Whole, engine)?;
         let target = engine.load(1, Some(engine.slices().0))?;
         Ok(engine.squared_error(output, target))
@@ -89,7 +89,7 @@ impl Architecture for Config {
         Built::boxed(self, seed, device)
     }
 
-    fn norm_calls(&self, _: usize) -> usize {
+    fn norm_calls(&self, _: &str) -> usize {
         2
     }
 

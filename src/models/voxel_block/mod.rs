@@ -10,7 +10,6 @@ use burn::tensor::{Device, Tensor};
 pub(super) use config::{Config, MOST_CHANNELS};
 
 use super::network::{Network, UnitSpec};
-use super::state;
 
 /// The block's two units, named as in a `Sequential` at `prefix`.
 pub(super) fn units(prefix: &str, [inputs, outputs]: [usize; 2], kernel: usize) -> [UnitSpec; 2] {
@@ -48,10 +47,7 @@ impl VoxelBlock {
         path: impl AsRef<Path>,
         device: &Device,
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
-        let mut settings = state::carried_settings(path.as_ref())?.unwrap_or_default();
-        let mut network = Network::new(&Config::read(&mut settings)?, 0, device);
-        state::load(&mut network, path.as_ref())?;
-        Ok(Self { network })
+        Ok(Self { network: Network::load(path.as_ref(), device, Config::read)? })
     }
 
     /// `[grids, in_channels, depth, height, width]` to the same with `out_channels`.
@@ -62,6 +58,6 @@ impl VoxelBlock {
     /// # Panics
     /// If an axis is empty, or the channels are not the block's.
     pub fn forward(&self, grids: Tensor<5>) -> Tensor<5> {
-        self.network.chain(grids.permute([0, 2, 3, 4, 1])).permute([0, 4, 1, 2, 3])
+        self.network.chain("", grids.permute([0, 2, 3, 4, 1])).permute([0, 4, 1, 2, 3])
     }
 }

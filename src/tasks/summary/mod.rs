@@ -36,6 +36,15 @@ pub(crate) struct Summary {
     pub(crate) measured_peak_bytes: Option<usize>,
     pub(crate) plain: Variant,
     pub(crate) layers: Vec<Layer>,
+    /// The sums of each network's layers, if the model has several.
+    pub(crate) networks: Vec<Layer>,
+}
+
+/// The most that is live in a phase. Passes that differ only in their number count as one.
+#[derive(Serialize)]
+pub(crate) struct Phase {
+    pub(crate) name: String,
+    pub(crate) peak_bytes: usize,
 }
 
 /// A plan and its peak.
@@ -48,6 +57,7 @@ pub(crate) struct Variant {
     pub(crate) peak_layer: String,
     /// Bytes by what they are for.
     pub(crate) at_peak: Map<String, serde_json::Value>,
+    pub(crate) phases: Vec<Phase>,
 }
 
 /// Shape and output are the whole batch's. Saved and scratch bytes are what a plan holds at once.
@@ -85,17 +95,29 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
     };
     let plain_plan = Plan { strategy: Strategy::Plain, chunk: workload.units(), kept_chunks: 0, ..plan };
     let (forecast, plain) = (workload.forecast(&plan), workload.forecast(&plain_plan));
+    let mut layers: Vec<_> = plain.layers.iter().map(|layer| Layer::new(subject, layer, &forecast)).collect();
+    // The data flows from the last objective's network to the first's.
+    let names: Vec<_> =
+        config.model.architecture.objectives().iter().rev().map(|objective| objective.parameters).collect();
+    layers.sort_by_key(|layer| {
+        names.iter().position(|name| layer.name.starts_with(name)).unwrap_or(names.len())
+    });
+    let networks = names
+        .iter()
+        .filter(|name| !name.is_empty())
+        .map(|name| Layer::total(name, layers.iter().filter(|layer| layer.name.starts_with(name))));
     let mut summary = Summary {
+        networks: networks.filter(|network| network.parameters > 0).collect(),
         model: config.model.kind,
         input: workload.input_shape(),
         inference: subject.inference,
-        parameters: workload.parameters(),
+        parameters: workload.parameters(""),
         chosen: Variant::new(plan, &forecast),
         fits,
         budget_bytes: config.memory.budget,
         measured_peak_bytes: None,
         plain: Variant::new(plain_plan, &plain),
-        layers: plain.layers.iter().map(|layer| Layer::new(subject, layer, &forecast)).collect(),
+        layers,
     };
     if measure {
         summary.measured_peak_bytes = Some(run_once(subject, source, plan)?);
@@ -134,8 +156,16 @@ fn run_once(subject: &Subject, source: Box<dyn Source>, plan: Plan) -> Result<us
 
 impl Variant {
     fn new(plan: Plan, forecast: &Forecast) -> Self {
-        let peak = forecast.peak();
+        let (peak, mut phases) = (forecast.peak(), Vec::<Phase>::new());
+        for moment in &forecast.timeline[1..] {
+            let name = moment.phase.trim_end_matches(|letter: char| letter.is_ascii_digit()).trim_end();
+            match phases.last_mut().filter(|phase| phase.name == name) {
+                Some(phase) => phase.peak_bytes = phase.peak_bytes.max(moment.total()),
+                None => phases.push(Phase { name: name.into(), peak_bytes: moment.total() }),
+            }
+        }
         Self {
+            phases,
             plan,
             peak_bytes: peak.total(),
             peak_phase: peak.phase.clone(),
@@ -150,6 +180,26 @@ impl Variant {
 }
 
 impl Layer {
+    /// Scratch is freed between layers, so its largest counts and not its sum.
+    pub(crate) fn total<'a>(name: &str, layers: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let sum = |field: fn(&Self) -> usize| layers.clone().map(field).sum();
+        let largest = |field: fn(&Self) -> usize| layers.clone().map(field).max().unwrap_or(0);
+        Self {
+            name: name.into(),
+            shape: Vec::new(),
+            parameters: sum(|layer| layer.parameters),
+            weight_bytes: sum(|layer| layer.weight_bytes),
+            gradient_bytes: sum(|layer| layer.gradient_bytes),
+            optimizer_bytes: sum(|layer| layer.optimizer_bytes),
+            buffer_bytes: sum(|layer| layer.buffer_bytes),
+            output_bytes: sum(|layer| layer.output_bytes),
+            saved_bytes: sum(|layer| layer.saved_bytes),
+            scratch_bytes: largest(|layer| layer.scratch_bytes),
+            plain_saved_bytes: sum(|layer| layer.plain_saved_bytes),
+            plain_scratch_bytes: largest(|layer| layer.plain_scratch_bytes),
+        }
+    }
+
     fn new(subject: &Subject, plain: &LayerUse, chosen: &Forecast) -> Self {
         let chosen = chosen.layers.iter().find(|layer| layer.name == plain.name).cloned().unwrap_or_default();
         let trained = if subject.inference { 0 } else { plain.parameters };

@@ -1,0 +1,80 @@
+//! Refuses a model that would be chunked inexactly without a sign.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::{DType, Tensor};
+
+use super::Error;
+use super::pass::{self, Flow, Goal, Pass};
+
+/// What a walk through a module's fields finds. Names are paths of fields.
+#[derive(Default)]
+pub(super) struct Inventory {
+    path: Vec<String>,
+    foreign_norms: Vec<String>,
+    foreign_dropouts: Vec<String>,
+    not_f32: Option<String>,
+    /// The layer that holds each parameter.
+    pub(super) layers: HashMap<ParamId, String>,
+    /// The length of each trained parameter.
+    pub(super) trained: Vec<usize>,
+    pub(super) has_convolutions: bool,
+}
+
+impl Inventory {
+    pub(super) fn of(model: &impl Module) -> Self {
+        let mut inventory = Self::default();
+        model.visit(&mut inventory);
+        inventory
+    }
+}
+
+impl ModuleVisitor for Inventory {
+    fn enter_module(&mut self, field: &str, container: &str) {
+        // Ours have the same names, but other fields.
+        match (container, field) {
+            ("Struct:BatchNorm", "gamma") => self.foreign_norms.push(self.path.join(".")),
+            ("Struct:Dropout", "training") => self.foreign_dropouts.push(self.path.join(".")),
+            _ => {}
+        }
+        self.path.push(field.into());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.layers.insert(param.id, self.path[..self.path.len().saturating_sub(1)].join("."));
+        self.has_convolutions |= D > 2;
+        if param.is_require_grad() {
+            self.trained.push(param.shape().num_elements());
+            if param.dtype() != DType::F32 {
+                self.not_f32 = Some(self.path.join("."));
+            }
+        }
+    }
+}
+
+/// Runs the first sample twice, and counts its calls of norms that are not frozen.
+pub(super) fn norm_calls<M: Module, const D: usize>(
+    model: &M,
+    run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
+) -> Result<usize, Error> {
+    let found = Inventory::of(model);
+    match found.not_f32 {
+        _ if !found.foreign_norms.is_empty() => return Err(Error::ForeignNorms(found.foreign_norms)),
+        _ if found.trained.is_empty() => return Err(Error::NothingToTrain),
+        Some(name) => return Err(Error::NotF32(name)),
+        None => {}
+    }
+    let mut once = || {
+        let mut pass = Pass::new(Goal::Eval, &[], 0, 0..1);
+        let result = pass::completed(run(model, 0..1, &mut pass))?;
+        Ok::<_, Error>((result.into_data().as_bytes().to_vec(), pass.visits.len()))
+    };
+    let (first, second) = (once()?, once()?);
+    if first == second { Ok(first.1) } else { Err(Error::Random(found.foreign_dropouts)) }
+}

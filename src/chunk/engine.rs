@@ -1,0 +1,170 @@
+//! The passes of a step.
+//!
+//! Treat each norm call's batch mean μ and variance v as inputs of the model, and chunks become
+//! independent:
+//!
+//! 1. For each call, first to last: run all chunks up to it, and merge μ and v.
+//! 2. Run all chunks to the loss and back, summing the parameters' gradients, a = ∂L/∂μ and b = ∂L/∂v.
+//! 3. For each call, last to first: run all chunks up to its input z, and back-propagate
+//!    Σ (a·z + b·(z − μ)²) / count with μ held constant. This adds to the parameters' gradients, and to
+//!    a and b of earlier calls.
+
+use std::ops::Range;
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+
+use super::norm::Statistics;
+use super::pass::{self, Flow, Goal, Pass};
+use super::sums::{MomentSums, ParameterGradients, Sum};
+use super::{Error, Outcome, Split};
+
+#[derive(Clone, Copy)]
+pub(super) struct Engine {
+    pub(super) split: Split,
+    pub(super) norm_calls: usize,
+    pub(super) seed: u64,
+}
+
+impl Engine {
+    pub(super) fn by_shares<M: Module>(
+        self,
+        model: &M,
+        mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+    ) -> Result<Outcome, Error> {
+        if self.split.is_whole {
+            let all = self.split.largest_chunk();
+            let (mut gradients, mut pass) =
+                (ParameterGradients::zeros(model), self.pass(Goal::Whole, &[], &all));
+            let loss = pass::completed(share(model, all, &mut pass))?;
+            if loss.is_tracked() {
+                gradients.add(model, &mut loss.backward());
+            }
+            return Ok(Outcome {
+                loss: total(loss),
+                gradients: gradients.finish(),
+                observations: pass.observations,
+            });
+        }
+        let statistics = self.measure(&model.valid(), &mut share)?;
+        self.differentiate(model, &statistics, ParameterGradients::zeros(model), share)
+    }
+
+    pub(super) fn by_outputs<M: Module, const D: usize>(
+        self,
+        model: &M,
+        mut outputs: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
+        loss: impl FnOnce(Tensor<D>) -> Tensor<1>,
+    ) -> Result<Outcome, Error> {
+        if self.split.is_whole {
+            let mut loss = Some(loss);
+            return self.by_shares(model, |model, all, pass| {
+                Ok(loss.take().expect("one pass")(outputs(model, all, pass)?))
+            });
+        }
+        let frozen = model.valid();
+        let statistics = self.measure(&frozen, &mut outputs)?;
+        let of_chunk = |samples| {
+            let pass = &mut self.pass(Goal::Finish, &statistics, &samples);
+            pass::completed(outputs(&frozen, samples, pass)).map(Tensor::without_autodiff)
+        };
+        let parts = self.split.chunks().map(of_chunk).collect::<Result<Vec<_>, _>>()?;
+        let rows: Vec<_> = parts.iter().map(|part| part.dims()[0]).collect();
+        let all = Tensor::cat(parts, 0).autodiff().require_grad();
+        let (loss, mut gradients) = (loss(all.clone()), ParameterGradients::zeros(model));
+        let mut found = loss.backward();
+        gradients.add(model, &mut found);
+        let slopes = all
+            .grad_remove(&mut found)
+            .unwrap_or_else(|| all.zeros_like().without_autodiff())
+            .split_with_sizes(rows, 0);
+        let outcome = self.differentiate(model, &statistics, gradients, |model, samples, pass| {
+            let slope = slopes[samples.start / self.split.chunk].clone();
+            Ok((outputs(model, samples, pass)? * slope).sum())
+        })?;
+        Ok(Outcome { loss: total(loss), ..outcome })
+    }
+
+    pub(super) fn pass<'a>(self, goal: Goal, known: &'a [Statistics], samples: &Range<usize>) -> Pass<'a> {
+        Pass::new(goal, known, self.seed, samples.clone())
+    }
+
+    /// Step 1, on a model without autodiff.
+    fn measure<M, T>(
+        self,
+        model: &M,
+        run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<T>,
+    ) -> Result<Vec<Statistics>, Error> {
+        let mut statistics = Vec::new();
+        for call in 0..self.norm_calls {
+            let mut sums = MomentSums::default();
+            for samples in self.split.chunks() {
+                let pass = &mut self.pass(Goal::StopAt(call), &statistics, &samples);
+                let (norm, moments) = pass::stopped(run(model, samples, pass))?;
+                sums.add(norm, moments)?;
+            }
+            statistics.push(sums.finish());
+        }
+        Ok(statistics)
+    }
+
+    /// Steps 2 and 3.
+    fn differentiate<M: Module>(
+        self,
+        model: &M,
+        statistics: &[Statistics],
+        mut gradients: ParameterGradients<Sum>,
+        mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+    ) -> Result<Outcome, Error> {
+        // For each call, a and b.
+        let mut adjoints = vec![[Sum::default(), Sum::default()]; statistics.len()];
+        let mut go_back = |root: &Tensor<1>, pass: &Pass, adjoints: &mut [[Sum; 2]]| {
+            if root.is_tracked() {
+                let mut found = root.backward();
+                gradients.add(model, &mut found);
+                let leaves = pass.leaves.iter().flatten().zip(adjoints.as_flattened_mut());
+                for (leaf, sum) in leaves.filter(|(leaf, _)| leaf.is_tracked()) {
+                    leaf.grad_remove(&mut found).into_iter().for_each(|gradient| sum.add(gradient));
+                }
+            }
+        };
+
+        let (mut loss, mut observations) = (0.0, Vec::new());
+        for samples in self.split.chunks() {
+            let mut pass = self.pass(Goal::Finish, statistics, &samples);
+            let root = pass::completed(share(model, samples, &mut pass))?;
+            if pass.observations.len() != statistics.len() {
+                return Err(Error::UnevenCalls);
+            }
+            go_back(&root, &pass, &mut adjoints);
+            (loss, observations) = (loss + total(root), pass.observations);
+        }
+        for call in (0..statistics.len()).rev() {
+            let [of_mean, of_variance] = adjoints.pop().expect("one for each call").map(Sum::finish);
+            // Nothing before the call is trained, or its output never reaches the loss.
+            if of_mean.is_empty() {
+                continue;
+            }
+            for samples in self.split.chunks() {
+                let mut pass = self.pass(Goal::StopAt(call), statistics, &samples);
+                let (_, moments) = pass::stopped(share(model, samples, &mut pass))?;
+                go_back(&statistics[call].correction(moments, &of_mean, &of_variance), &pass, &mut adjoints);
+            }
+        }
+        Ok(Outcome { loss, gradients: gradients.finish(), observations })
+    }
+}
+
+fn total(loss: Tensor<1>) -> f64 {
+    loss.into_data().iter::<f64>().sum()
+}
+
+/// The sum of every chunk's `share`, in eval mode.
+pub(crate) fn evaluate<M: Module>(
+    model: &M,
+    split: Split,
+    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
+) -> Result<f64, Error> {
+    let model = model.valid();
+    split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).map(total)).sum()
+}

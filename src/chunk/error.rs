@@ -1,0 +1,65 @@
+//! Why a step was refused or failed.
+
+use crate::memory::AllocatorMissing;
+use crate::size::Bytes;
+
+/// Why a step was refused or failed. The model is unchanged.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// These layers, by their paths of fields, are Burn's own `BatchNorm`.
+    #[error(
+        "Burn's own BatchNorm would see one chunk and not the batch; use leanburn::chunk::BatchNorm for: {}",
+        .0.join(", ")
+    )]
+    ForeignNorms(Vec<String>),
+    /// The function gave two results for the same sample. These layers are Burn's own `Dropout`.
+    #[error(
+        "the function gives another result each time, so its passes would disagree; {}",
+        match .0.is_empty() {
+            true => "draw random inputs before the step, or from the sample's index".into(),
+            false => format!("use leanburn::chunk::Dropout for: {}", .0.join(", ")),
+        }
+    )]
+    Random(Vec<String>),
+    /// Some chunks call a norm that others do not.
+    #[error("the function calls other norms for one chunk than for another; make the same calls for all")]
+    UnevenCalls,
+    /// This parameter is not `f32`.
+    #[error("{0} is not f32, the only type that can be chunked; cast the model")]
+    NotF32(String),
+    /// No parameter takes a gradient.
+    #[error(
+        "no parameter takes a gradient; build the model on an autodiff device, and leave a layer unfrozen"
+    )]
+    NothingToTrain,
+    /// The whole batch gives a norm one value a channel.
+    #[error("the batch gives a norm one value a channel, which has no variance; use a larger batch")]
+    OneValue,
+    /// Even one sample at a time does not fit.
+    #[error("one sample at a time needs {} ({needed_bytes} bytes), and {} is allowed or free", Bytes(*needed_bytes), Bytes(*allowed_bytes))]
+    #[non_exhaustive]
+    Budget {
+        /// About the smallest budget that works.
+        needed_bytes: usize,
+        /// The budget, or the free memory if that is less.
+        allowed_bytes: usize,
+    },
+    /// Sizes cannot be probed.
+    #[error(transparent)]
+    Allocator(#[from] AllocatorMissing),
+    /// What the function passed on with `?`.
+    #[error(transparent)]
+    Function(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl From<Error> for crate::error::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Function(own) => {
+                own.downcast().map_or_else(|other| Self::Failed(other.to_string()), |own| *own)
+            }
+            other => Self::Failed(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Which samples of a fixed set each step takes.
+
+use super::PREVIEW_STEP;
+use crate::random::{Key, Purpose};
+use crate::size::counted;
+
+#[derive(Clone, Copy)]
+pub(super) struct Epochs {
+    pub(super) samples: usize,
+    pub(super) batch: usize,
+    /// `None` serves the samples in their own order.
+    shuffle: Option<Key>,
+    epoch: usize,
+    /// The current batch's place in its epoch.
+    first: usize,
+}
+
+impl Epochs {
+    /// All samples as one batch.
+    pub(super) fn in_order(samples: usize) -> Self {
+        Self { samples, batch: samples, shuffle: None, epoch: 0, first: 0 }
+    }
+
+    /// In batches, and every epoch in a new order.
+    pub(super) fn shuffled(self, seed: u64, batch: usize) -> Self {
+        Self { batch: batch.min(self.samples), shuffle: Some(Key::new(seed, Purpose::EpochOrder)), ..self }
+    }
+
+    pub(super) fn with_samples(self, samples: usize) -> Self {
+        Self { samples, ..self }
+    }
+
+    pub(super) fn steps(self) -> usize {
+        self.samples.div_ceil(self.batch)
+    }
+
+    pub(super) fn last_batch(self) -> usize {
+        (self.samples - 1) % self.batch + 1
+    }
+
+    /// Returns the batch's length.
+    pub(super) fn begin(&mut self, step: usize) -> usize {
+        (self.epoch, self.first) = match step {
+            PREVIEW_STEP => (0, 0),
+            _ => (1 + (step - 1) / self.steps(), (step - 1) % self.steps() * self.batch),
+        };
+        self.batch.min(self.samples - self.first)
+    }
+
+    /// The sample at a place of the current batch.
+    pub(super) fn sample(self, place: usize) -> usize {
+        self.shuffle
+            .map_or(self.first + place, |key| key.with(self.epoch).shuffled(self.first + place, self.samples))
+    }
+
+    /// `shape` is a sample's, as users see it.
+    pub(super) fn announce(self, shape: &[usize], files: usize) {
+        let rest = match self.last_batch() {
+            rest if rest < self.batch => {
+                format!("; the last batch of each epoch has only {rest}, and is trained on")
+            }
+            _ => String::new(),
+        };
+        if self.shuffle.is_some() {
+            let (samples, files) = (counted(self.samples, "sample"), counted(files, "file"));
+            log::info!("data: {samples} of {shape:?} in {files}, in batches of {}{rest}", self.batch);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! PyTorch's weights in a user's own Burn module.
+
+use std::path::Path;
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+
+use super::state::{self, Layout, Slot, State};
+
+/// `model` with the weights of a PyTorch `state_dict` that was saved as safetensors.
+///
+/// A tensor's name is its path of fields, in which a `Vec` counts as a `ModuleList` does. Linear weights are
+/// transposed, and the `gamma` and `beta` of Burn's norms are read from `weight` and `bias`.
+///
+/// # Errors
+/// If the file cannot be read, or does not hold exactly the model's tensors. The error lists every misfit.
+pub fn load_pytorch<M: Module>(
+    model: M,
+    path: impl AsRef<Path>,
+) -> Result<M, Box<dyn std::error::Error + Send + Sync>> {
+    let mut ported = Ported(model);
+    state::load(&mut ported, path.as_ref())?;
+    Ok(ported.0)
+}
+
+struct Ported<M>(M);
+
+fn twin(path: &[String], layer: &str) -> (String, Layout) {
+    let Some((field, owner)) = path.split_last() else { return ("weight".into(), Layout::Same) };
+    let (field, layout) = match (layer, field.as_str()) {
+        ("Struct:Linear", "weight") => ("weight", Layout::Linear),
+        (_, field @ "num_batches_tracked") => (field, Layout::Counter),
+        (_, "gamma") if layer.ends_with("Norm") => ("weight", Layout::Same),
+        (_, "beta") if layer.ends_with("Norm") => ("bias", Layout::Same),
+        (_, field) => (field, Layout::Same),
+    };
+    ([owner, &[field.into()]].concat().join("."), layout)
+}
+
+impl<M: Module> State for Ported<M> {
+    fn tensors(&self) -> Vec<(Slot, Tensor<1>)> {
+        state::tensors(&self.0, &twin)
+    }
+
+    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+        self.0 = state::edited(&self.0, &twin, change);
+    }
+}
