@@ -114,7 +114,7 @@ impl Tape {
             in_place: true,
             saves: copy / FLOAT,
             forward_scratch: copy,
-            backward_scratch: 2 * copy,
+            backward_scratch: 3 * copy,
             input_gradients: InputGradients::InPlace,
             ..Op::default()
         };

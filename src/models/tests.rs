@@ -127,7 +127,7 @@ fn strategies_agree_over_twenty_sgd_steps() {
         let expected = train(&config, &shape, Plan::lean(Strategy::Plain, units(&config, &shape), 2), 20);
         for strategy in [Strategy::Chunked, Strategy::Fused] {
             let found = train(&config, &shape, Plan::lean(strategy, 3, 2), 20);
-            assert_close(&found.losses, &expected.losses, 1e-4, &format!("losses, {strategy:?}"));
+            assert_close(&found.losses, &expected.losses, 1e-4, &format!("losses of {} {shape:?}, {strategy:?}: {:?} {:?}", config.model.kind, found.losses, expected.losses));
             assert_close(&found.statistics, &expected.statistics, 1e-4, &format!("statistics, {strategy:?}"));
             // A near-tie of a ReLU or a max may fall either way, which moves the weights by about 1e-3.
             assert_close(&found.movement, &expected.movement, 1e-2, &format!("weights, {strategy:?}"));

@@ -167,14 +167,14 @@ pub(crate) fn segment(
     })
 }
 
-/// North is up, and a pixel holds about two points.
+/// North is up, and a pixel holds about four points.
 fn from_above(scan: &Path, tile: &Tile, labels: &[u16], codes: &[i16], is_las: bool) -> Panels {
     let extreme = |pick: fn(f64, f64) -> f64| {
         [0, 1].map(|axis| tile.points.iter().map(|point| point.place()[axis]).fold(f64::NAN, pick))
     };
     let (low, high) = (extreme(f64::min), extreme(f64::max));
     let extent = [0, 1].map(|axis| (high[axis] - low[axis]).max(1.0));
-    let pixel = (2.0 * extent[0] * extent[1] / labels.len() as f64)
+    let pixel = (4.0 * extent[0] * extent[1] / labels.len() as f64)
         .sqrt()
         .max(extent[0].max(extent[1]) / SIDE as f64);
     let mut view = TopView::new(extent.map(|extent| ((extent / pixel) as usize).max(1)));

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod bad_input;
+mod gan;
 mod lidar;
 #[cfg(target_os = "linux")]
 mod memory;

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::lidar;
 use crate::support::{MIB, Sandbox, TINY, noise, number, scan};
+use crate::{gan, lidar};
 
 #[test]
 fn summary_sizes_the_full_batch_and_one_of_terabytes() {
@@ -65,6 +65,7 @@ fn the_forecast_holds_for_convolutional_models() {
             "voxel.toml --set model.in_channels=20 --set model.out_channels=40 --input 1,20,11,40,40",
             "voxel.toml --set model.in_channels=9 --set model.out_channels=4 --set model.kernel=5 --input 2,9,11,40,30",
             "lidar.toml --set model.widths=16,24 --set model.resolutions=12,4 --input 4,5000,13",
+            "gan.toml --set model.width=24 --set model.channels=3 --set train.batch=40",
         ] {
             for mode in ["", "--inference"] {
                 let line = format!(
@@ -94,6 +95,23 @@ fn the_voxel_blocks_peak_follows_the_grid() {
             sandbox.run(&format!("{block} --input 1,256,{side},{side},{side} --set memory.budget={budget}"));
         assert_eq!((&summary["fits"], &summary["chunk"]), (&json!(true), &json!(side)), "in a single pass");
     }
+}
+
+#[test]
+fn images_far_larger_than_the_budget_are_streamed() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "huge.png",
+        gan::halves([6000, 4000], png::ColorType::Rgb, png::BitDepth::Eight, [&[9; 3], &[200; 3]]),
+    );
+    assert!(
+        within_smallest_budget(&sandbox, &format!("train {} --set data.path=huge.png", gan::SMALL)).0
+            <= 40 * MIB
+    );
+    within_smallest_budget(&sandbox, "sample runs/gan --count 4096 --out grid.png");
+    let large = sandbox
+        .run("summary --config gan.toml --input 2048,1,64,64 --set model.size=64 --set memory.budget=384MiB");
+    assert_eq!(large["fits"], true);
 }
 
 #[test]
