@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor};
 
 use super::Error;
@@ -15,6 +15,10 @@ pub(super) struct Inventory {
     path: Vec<String>,
     foreign_norms: Vec<String>,
     foreign_dropouts: Vec<String>,
+    /// Ours that `valid` has switched off.
+    in_eval_mode: Vec<String>,
+    /// The kind of the module that was entered last.
+    container: String,
     not_f32: Option<String>,
     /// The layer that holds each parameter.
     pub(super) layers: HashMap<ParamId, String>,
@@ -33,17 +37,24 @@ impl Inventory {
 
 impl ModuleVisitor for Inventory {
     fn enter_module(&mut self, field: &str, container: &str) {
-        // Ours have the same names, but other fields.
-        match (container, field) {
-            ("Struct:BatchNorm", "gamma") => self.foreign_norms.push(self.path.join(".")),
-            ("Struct:Dropout", "training") => self.foreign_dropouts.push(self.path.join(".")),
-            _ => {}
-        }
+        container.clone_into(&mut self.container);
         self.path.push(field.into());
     }
 
     fn exit_module(&mut self, _: &str, _: &str) {
         self.path.pop();
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        let Some((field, layer)) = self.path.split_last() else { return };
+        // Ours have the same names as Burn's, and a flag of another name.
+        let list = match (self.container.as_str(), field.as_str(), flag.is_enabled()) {
+            ("Struct:BatchNorm", "training", true) => &mut self.foreign_norms,
+            ("Struct:Dropout", "training", true) => &mut self.foreign_dropouts,
+            (_, "is_thawed", false) if flag.clone().train().is_enabled() => &mut self.in_eval_mode,
+            _ => return,
+        };
+        list.push(layer.join("."));
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -67,6 +78,10 @@ pub(super) fn norm_calls<M: Module, const D: usize>(
     match found.not_f32 {
         _ if !found.foreign_norms.is_empty() => return Err(Error::ForeignNorms(found.foreign_norms)),
         _ if found.trained.is_empty() => return Err(Error::NothingToTrain),
+        _ if !found.foreign_dropouts.is_empty() => {
+            return Err(Error::ForeignDropouts(found.foreign_dropouts));
+        }
+        _ if !found.in_eval_mode.is_empty() => return Err(Error::InEvalMode(found.in_eval_mode)),
         Some(name) => return Err(Error::NotF32(name)),
         None => {}
     }
@@ -76,5 +91,23 @@ pub(super) fn norm_calls<M: Module, const D: usize>(
         Ok::<_, Error>((result.into_data().as_bytes().to_vec(), pass.visits.len()))
     };
     let (first, second) = (once()?, once()?);
-    if first == second { Ok(first.1) } else { Err(Error::Random(found.foreign_dropouts)) }
+    if first == second { Ok(first.1) } else { Err(Error::Random) }
+}
+
+/// Whether the first two samples together give what they give apart.
+pub(super) fn independence<M: Module, const D: usize>(
+    model: &M,
+    run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
+) -> Result<(), Error> {
+    let model = model.valid();
+    let mut sums = |samples| {
+        let values = Pass::eval(|pass| run(&model, samples, pass))?.into_data();
+        Ok::<_, Error>(
+            values.iter::<f64>().fold([0.0; 2], |[sum, size], value| [sum + value, size + value.abs()]),
+        )
+    };
+    let (both, first, second) = (sums(0..2)?, sums(0..1)?, sums(1..2)?);
+    // The floor allows for a loss that is the small difference of large terms.
+    let tolerance = 1e-2 * (first[1] + second[1]) + 1e-7;
+    if (both[0] - first[0] - second[0]).abs() > tolerance { Err(Error::Coupled) } else { Ok(()) }
 }

@@ -9,7 +9,7 @@ use super::pass::{Goal, Pass};
 #[derive(Module, Debug)]
 pub struct Dropout {
     probability: f64,
-    drops: Param<Flag>,
+    is_thawed: Param<Flag>,
 }
 
 impl Dropout {
@@ -20,13 +20,14 @@ impl Dropout {
             (0.0..1.0).contains(&probability),
             "dropout: expected a probability below 1, found {probability}"
         );
-        Self { probability, drops: Param::from_bool(true) }
+        Self { probability, is_thawed: Param::from_bool(true) }
     }
 
     /// The first axis of `input` runs over the chunk's samples.
     pub fn forward<const D: usize>(&self, input: Tensor<D>, pass: &mut Pass) -> Tensor<D> {
         // `train` sees past `valid`, to whether the layer is frozen.
-        if pass.goal == Goal::Eval || self.probability == 0.0 || !self.drops.clone().train().is_enabled() {
+        if pass.goal == Goal::Eval || self.probability == 0.0 || !self.is_thawed.clone().train().is_enabled()
+        {
             return input;
         }
         pass.key = pass.key.with_name("next");

@@ -41,7 +41,7 @@ impl Engine {
                 gradients.add(model, &mut loss.backward());
             }
             return Ok(Outcome {
-                loss: total(loss),
+                loss: total(loss)?,
                 gradients: gradients.finish(),
                 observations: pass.observations,
             });
@@ -82,7 +82,7 @@ impl Engine {
             let slope = slopes[samples.start / self.split.chunk].clone();
             Ok((outputs(model, samples, pass)? * slope).sum())
         })?;
-        Ok(Outcome { loss: total(loss), ..outcome })
+        Ok(Outcome { loss: total(loss)?, ..outcome })
     }
 
     pub(super) fn pass<'a>(self, goal: Goal, known: &'a [Statistics], samples: &Range<usize>) -> Pass<'a> {
@@ -137,7 +137,7 @@ impl Engine {
                 return Err(Error::UnevenCalls);
             }
             go_back(&root, &pass, &mut adjoints);
-            (loss, observations) = (loss + total(root), pass.observations);
+            (loss, observations) = (loss + total(root)?, pass.observations);
         }
         for call in (0..statistics.len()).rev() {
             let [of_mean, of_variance] = adjoints.pop().expect("one for each call").map(Sum::finish);
@@ -155,8 +155,11 @@ impl Engine {
     }
 }
 
-fn total(loss: Tensor<1>) -> f64 {
-    loss.into_data().iter::<f64>().sum()
+fn total(loss: Tensor<1>) -> Result<f64, Error> {
+    match loss.dims() {
+        [1] => Ok(loss.into_scalar()),
+        [values] => Err(Error::NotScalar(values)),
+    }
 }
 
 /// The sum of every chunk's `share`, in eval mode.
@@ -166,5 +169,5 @@ pub(crate) fn evaluate<M: Module>(
     mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
 ) -> Result<f64, Error> {
     let model = model.valid();
-    split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).map(total)).sum()
+    split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).and_then(total)).sum()
 }

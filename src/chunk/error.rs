@@ -13,15 +13,25 @@ pub enum Error {
         .0.join(", ")
     )]
     ForeignNorms(Vec<String>),
-    /// The function gave two results for the same sample. These layers are Burn's own `Dropout`.
+    /// These layers are Burn's own `Dropout`.
+    #[error("Burn's own Dropout would draw another mask in each pass; freeze() it, or use leanburn::chunk::Dropout for: {}", .0.join(", "))]
+    ForeignDropouts(Vec<String>),
+    /// These norms and dropouts are in a part of the model that came from `valid()`.
+    #[error("a part of the model is in eval mode, which a step cannot keep; freeze() it in place of valid(): {}", .0.join(", "))]
+    InEvalMode(Vec<String>),
+    /// The function gave two results for the same sample.
     #[error(
-        "the function gives another result each time, so its passes would disagree; {}",
-        match .0.is_empty() {
-            true => "draw random inputs before the step, or from the sample's index".into(),
-            false => format!("use leanburn::chunk::Dropout for: {}", .0.join(", ")),
-        }
+        "the function gives another result each time; draw random inputs before the step, or from the sample's index"
     )]
-    Random(Vec<String>),
+    Random,
+    /// Two samples together gave another result than apart.
+    #[error(
+        "the result depends on how samples are grouped; give `mean` a plain mean, `sum` a share of the whole, or use `outputs`"
+    )]
+    Coupled,
+    /// The loss has so many values, and not one.
+    #[error("the loss has {0} values; reduce it to one")]
+    NotScalar(usize),
     /// Some chunks call a norm that others do not.
     #[error("the function calls other norms for one chunk than for another; make the same calls for all")]
     UnevenCalls,

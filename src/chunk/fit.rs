@@ -66,21 +66,25 @@ impl<M: Module, const D: usize, F: FnMut(&M, Range<usize>, &mut Pass) -> Flow<Te
         Ok(peak + peak / 50)
     }
 
-    /// Each stretch's name, last shape and saved bytes, for the first `samples`.
-    fn stretches(
-        &mut self,
-        samples: usize,
-        inventory: &Inventory,
-    ) -> Result<Vec<(String, Vec<usize>, usize)>, Error> {
-        let (mut pass, mut before) = (Pass::new(Goal::Whole, &[], 0, 0..samples), memory::live_bytes());
-        let output = pass::completed((self.run)(self.model, 0..samples, &mut pass))?;
-        let last = ("output".into(), output.dims().into(), memory::live_bytes());
+    /// From one sample, for a batch of so many `samples`.
+    fn stretches(&mut self, samples: usize, inventory: &Inventory) -> Result<Vec<Stretch>, Error> {
+        let (mut pass, mut before) = (Pass::new(Goal::Whole, &[], 0, 0..1), memory::live_bytes());
+        let output = pass::completed((self.run)(self.model, 0..1, &mut pass))?;
+        let batched = |shape: &[usize]| [&[shape[0] * samples], &shape[1..]].concat();
+        let last = (
+            "output".into(),
+            if D == 1 { output.dims().into() } else { batched(&output.dims()) },
+            memory::live_bytes(),
+        );
         let name = |norm| inventory.layers.get(norm).cloned().unwrap_or_default();
-        let ends = pass.visits.iter().map(|visit| (name(&visit.norm), visit.shape.clone(), visit.live_bytes));
-        let added = |(name, shape, live): (_, _, usize)| {
-            (name, shape, live.saturating_sub(std::mem::replace(&mut before, live)))
+        let ends =
+            pass.visits.iter().map(|visit| (name(&visit.norm), batched(&visit.shape), visit.live_bytes));
+        let stretch = |(name, shape, live): (_, _, usize)| Stretch {
+            name,
+            shape,
+            saved_bytes_per_sample: live.saturating_sub(std::mem::replace(&mut before, live)),
         };
-        Ok(ends.chain([last]).map(added).collect())
+        Ok(ends.chain([last]).map(stretch).collect())
     }
 }
 
@@ -90,6 +94,7 @@ impl Chunks {
     /// `run` is the function that the steps will take. It is probed on one sample, then on growing chunks that
     /// are each known to fit, which takes a few chunks' time and changes nothing in the model. Load the data
     /// first: what the process holds now counts, and what it allocates later for other ends does not.
+    /// Of a loss over the whole batch, only four copies of its outputs count.
     ///
     /// A model with convolutions switches off the threading within Burn's matmuls, for the whole process,
     /// since with it chance decides their peak.
@@ -114,19 +119,7 @@ impl Chunks {
             stock::keep_matmuls_on_their_threads();
         }
         let mut prober = Prober { model, norm_calls: check::norm_calls(model, &mut run)?, run, profiler };
-        let [one, two] = [prober.stretches(1, &inventory)?, prober.stretches(samples.min(2), &inventory)?];
-        let stretch =
-            |((name, small, less), (_, large, more)): ((_, Vec<usize>, _), (_, Vec<usize>, usize))| Stretch {
-                name,
-                shape: small
-                    .iter()
-                    .zip(large)
-                    .map(|(small, large)| small + (large - small) * (samples - 1))
-                    .collect(),
-                saved_bytes_per_sample: if samples > 1 { more.saturating_sub(less) } else { more },
-            };
-        let stretches: Vec<_> = one.into_iter().zip(two).map(stretch).collect();
-
+        let stretches = prober.stretches(samples, &inventory)?;
         let (mut chunk, mut peak) = (1, prober.peak(1, false)?);
         let (trained, largest) =
             (inventory.trained.iter().sum::<usize>(), inventory.trained.iter().max().unwrap_or(&0));
@@ -152,10 +145,12 @@ impl Chunks {
             (chunk, peak) = (next, prober.peak(next, false)?);
         }
 
-        let sizes = [chunk.div_ceil(4), chunk.div_ceil(2).max(2).min(samples)];
+        // A single pass holds more, so it is probed on smaller chunks.
+        let sizes = [chunk.div_ceil(4), chunk.div_ceil(2)];
         let [less, more] = [prober.peak(sizes[0], true)?, prober.peak(sizes[1], true)?];
-        let unchunked =
-            more + more.saturating_sub(less) / (sizes[1] - sizes[0]).max(1) * (samples - sizes[1]);
+        let saved = stretches.iter().map(|stretch| stretch.saved_bytes_per_sample).sum();
+        let slope = more.saturating_sub(less).checked_div(sizes[1] - sizes[0]).unwrap_or(0).max(saved);
+        let unchunked = more + slope * (samples - sizes[1]);
         let bound = more.saturating_mul(samples) / sizes[1];
         let (chunks, peak) = match chunk == samples && with_update(bound) <= allowed_bytes {
             true => (whole, prober.peak(samples, true)?),

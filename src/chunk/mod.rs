@@ -66,7 +66,7 @@ pub(crate) use sums::ParameterGradients;
 ///
 /// Each step takes the model, on an autodiff device, and a function of it. The function is called several
 /// times for each chunk, with a model that may have autodiff switched off. It must use only the model that
-/// it is handed, and give the same result every time.
+/// it is handed, give the same result every time, and take a chunk of any length, a single sample too.
 #[derive(Clone, Copy, Debug)]
 pub struct Chunks {
     split: Split,
@@ -96,12 +96,25 @@ impl Chunks {
         Self { seed: Some(seed), ..self }
     }
 
+    /// The same chunks for a batch of another length, such as an epoch's last.
+    ///
+    /// # Panics
+    /// If `samples` is zero.
+    #[must_use]
+    pub fn with_samples(self, samples: usize) -> Self {
+        // A single pass may take more memory than a chunk of its length.
+        let is_whole = self.split.is_whole && samples <= self.split.chunk;
+        Self { split: Split { is_whole, ..Self::new(samples, self.split.chunk).split }, ..self }
+    }
+
     /// The most samples at a time.
     pub fn chunk(&self) -> usize {
         self.split.chunk.min(self.split.samples)
     }
 
     /// A step on a loss that is a mean over samples. `loss` gives that of a chunk, as Burn's losses do.
+    ///
+    /// With class weights or padding tokens a loss is no such mean: use [`outputs`](Self::outputs) for it.
     ///
     /// # Errors
     /// If the model cannot be chunked exactly, or the function fails.
@@ -150,6 +163,9 @@ impl Chunks {
     ) -> Result<Engine, Error> {
         static STEPS: AtomicU64 = AtomicU64::new(0);
         let norm_calls = self.norm_calls.map_or_else(|| check::norm_calls(model, run), Ok)?;
+        if self.norm_calls.is_none() && !self.split.is_whole && self.chunk() > 1 {
+            check::independence(model, run)?;
+        }
         let seed = self.seed.unwrap_or_else(|| STEPS.fetch_add(1, Ordering::Relaxed));
         Ok(Engine { split: self.split, norm_calls, seed })
     }

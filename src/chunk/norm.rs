@@ -21,7 +21,7 @@ pub struct BatchNorm {
     running_var: RunningState<Tensor<1>>,
     /// Only stored, for PyTorch. Running state must be a float, which counts to 16,777,216.
     num_batches_tracked: RunningState<Tensor<1>>,
-    training: Param<Flag>,
+    is_thawed: Param<Flag>,
     epsilon: f64,
     momentum: f64,
 }
@@ -51,7 +51,7 @@ impl BatchNorm {
             running_mean: RunningState::new(Tensor::zeros([channels], device)),
             running_var: RunningState::new(Tensor::ones([channels], device)),
             num_batches_tracked: RunningState::new(Tensor::zeros([1], device)),
-            training: Param::from_bool(true),
+            is_thawed: Param::from_bool(true),
             epsilon: 1e-5,
             momentum: 0.1,
         }
@@ -69,7 +69,9 @@ impl BatchNorm {
         Self { momentum, ..self }
     }
 
-    pub(crate) fn with_weight(self, value: f32) -> Self {
+    /// What every channel's weight starts at, in place of 1.
+    #[must_use]
+    pub fn with_weight(self, value: f32) -> Self {
         Self { weight: Param::from_tensor(self.weight.val().detach().full_like(value)), ..self }
     }
 
@@ -123,7 +125,7 @@ impl BatchNorm {
 
     /// `train` sees past `valid`.
     fn is_frozen(&self) -> bool {
-        !self.training.clone().train().is_enabled()
+        !self.is_thawed.clone().train().is_enabled()
     }
 
     fn observe(&self, pass: &mut Pass, count: usize, mean: Tensor<1>, variance: Tensor<1>) {

@@ -12,7 +12,7 @@ use crate::random::{Key, Purpose};
 
 /// Why a model's function returned early: a norm has all that this pass was run for, or something failed.
 ///
-/// Pass it on with `?`, which also turns any error into one.
+/// Pass it on with `?`, which also turns an error into one.
 pub struct Stop(Reason);
 
 enum Reason {
@@ -25,11 +25,16 @@ pub type Flow<T> = Result<T, Stop>;
 
 impl<E: std::error::Error + Send + Sync + 'static> From<E> for Stop {
     fn from(error: E) -> Self {
-        Self(Reason::Failed(Error::Function(error.into())))
+        Self::failed(error)
     }
 }
 
 impl Stop {
+    /// For an error that `?` does not convert, such as a boxed one or a message.
+    pub fn failed(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self(Reason::Failed(Error::Function(error.into())))
+    }
+
     pub(super) fn reached(norm: ParamId, moments: Moments) -> Self {
         Self(Reason::Reached(norm, Box::new(moments)))
     }

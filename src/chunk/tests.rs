@@ -171,24 +171,39 @@ fn what_would_be_inexact_is_refused_by_name() {
     }
     let (device, chunks) = (Device::flex().autodiff(), Chunks::new(4, 2));
     let ones = |samples: &Range<usize>| Tensor::<2>::ones([samples.len(), 64], &device);
-    let mixed = |stock: usize, probability| Mixed {
+    let sound = || Mixed {
         ours: vec![norm(64), norm(64)],
-        stock: vec![BatchNormConfig::new(64).init(&device); stock],
-        drop: DropoutConfig::new(probability).init(),
+        stock: vec![BatchNormConfig::new(64).init(&device).freeze(); 2],
+        drop: DropoutConfig::new(0.5).init().freeze(),
     };
-    let refusal = |chunks: Chunks, model: Mixed, choose: fn(usize) -> usize| {
-        let weights = Tensor::<1>::from_floats(&uniform(0, 64)[..], &device).unsqueeze();
-        let outcome = chunks.mean(&model, |model, samples, pass| {
-            let norm = model.ours.get(choose(samples.start)).ok_or(std::fmt::Error)?;
-            Ok(norm.forward(model.drop.forward(ones(&samples)) * weights.clone(), pass)?.mean())
-        });
-        outcome.err().map(|error| error.to_string()).unwrap_or_default()
-    };
-    assert_eq!(refusal(chunks, mixed(0, 0.0), |_| 0), "");
-    assert!(refusal(chunks, mixed(2, 0.0), |_| 0).ends_with("BatchNorm for: stock.0, stock.1"));
-    assert!(refusal(chunks, mixed(0, 0.5), |_| 0).ends_with("Dropout for: drop"));
-    assert!(refusal(chunks, mixed(0, 0.0), |first| first / 2).contains("other norms for one chunk"));
-    assert!(refusal(chunks, mixed(0, 0.0).freeze(), |_| 0).contains("no parameter takes a gradient"));
-    assert!(refusal(Chunks::new(1, 1), mixed(0, 0.0), |_| 0).contains("one value a channel"));
-    assert_eq!(refusal(chunks, mixed(0, 0.0), |first| first), std::fmt::Error.to_string());
+    let refusal =
+        |chunks: Chunks, model: Mixed, choose: fn(usize) -> usize, reduce: fn(Tensor<2>) -> Tensor<1>| {
+            let outcome = chunks.mean(&model, |model, samples, pass| {
+                let norm = model.ours.get(choose(samples.start)).ok_or(std::fmt::Error)?;
+                Ok(reduce(norm.forward(ones(&samples), pass)?))
+            });
+            outcome.err().map(|error| error.to_string()).unwrap_or_default()
+        };
+    let of_model = |model| refusal(chunks, model, |_| 0, Tensor::mean);
+    assert_eq!(of_model(sound()), "");
+    assert!(
+        of_model(Mixed { stock: sound().stock.unfreeze(), ..sound() })
+            .ends_with("BatchNorm for: stock.0, stock.1")
+    );
+    assert!(of_model(Mixed { drop: sound().drop.unfreeze(), ..sound() }).ends_with("Dropout for: drop"));
+    assert!(
+        of_model(Mixed { ours: vec![norm(64), norm(64).valid()], ..sound() }).ends_with("valid(): ours.1")
+    );
+    assert!(of_model(sound().freeze()).contains("no parameter takes a gradient"));
+
+    let of_loss = |chunks, reduce| refusal(chunks, sound(), |_| 0, reduce);
+    assert!(of_loss(chunks, Tensor::sum).contains("how samples are grouped"));
+    assert!(
+        of_loss(chunks, |all| all.random_like(Default::default()).mean())
+            .contains("another result each time")
+    );
+    assert!(of_loss(Chunks::new(4, 4), |all| all.mean_dim(1).squeeze_dim(1)).contains("has 4 values"));
+    assert!(of_loss(Chunks::new(1, 1), Tensor::mean).contains("one value a channel"));
+    assert!(refusal(chunks, sound(), |first| first / 2, Tensor::mean).contains("other norms for one chunk"));
+    assert_eq!(refusal(chunks, sound(), |first| 2 * first, Tensor::mean), std::fmt::Error.to_string());
 }

@@ -43,6 +43,7 @@ pub(crate) fn grounds(tile: &Tile) -> Vec<[f32; GROUNDS]> {
                 .map(|point| point.height)
                 .fold(f32::INFINITY, f32::min);
         }
+        fill_pits(&mut lowest);
         for (guess, (reach, is_opening)) in GUESSES.into_iter().enumerate() {
             raster.copy_from_slice(&lowest);
             spread(&mut raster, &mut spare, reach, f32::min);
@@ -59,6 +60,27 @@ pub(crate) fn grounds(tile: &Tile) -> Vec<[f32; GROUNDS]> {
         }
     }
     grounds
+}
+
+/// Raises a cell that lies far below nearly all around it, as a false return does, to the lowest of those.
+fn fill_pits(lowest: &mut [f32]) {
+    const REACH: usize = SQUARE as usize / 2;
+    const DEPTH: f32 = SQUARE as f32 / 8.0;
+    const MOST_COMPANY: usize = 3;
+    for (y, x) in (REACH..SIDE - REACH).flat_map(|y| (REACH..SIDE - REACH).map(move |x| (y, x))) {
+        // The cell's own row comes first, where company is likeliest.
+        let rows = (y..=y + REACH).chain(y - REACH..y);
+        let (around, limit) = (
+            rows.flat_map(|row| &lowest[row * SIDE + x - REACH..][..=2 * REACH]),
+            lowest[y * SIDE + x] + DEPTH,
+        );
+        if limit.is_finite() && around.clone().filter(|&&other| other < limit).nth(MOST_COMPANY).is_none() {
+            let others = around.copied().filter(|other| (limit..f32::INFINITY).contains(other));
+            if others.clone().nth(4 * MOST_COMPANY).is_some() {
+                lowest[y * SIDE + x] = others.fold(f32::INFINITY, f32::min);
+            }
+        }
+    }
 }
 
 /// `pick`s over a square around each pixel, tripling its side each turn. Within `reach` of the raster's

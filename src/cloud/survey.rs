@@ -14,8 +14,6 @@ pub(crate) struct Survey {
     /// No fewer than the points that thinning leaves, and a few percent more at most.
     pub(super) thinned_bound: usize,
     pub(super) has_normals: bool,
-    /// The step between the coordinates that the file can store, where the scan lies.
-    pub(crate) precision: f64,
     /// The middle and the diagonal of a box around the bulk of the points, which strays do not move.
     centre: Vector,
     size: f64,
@@ -39,15 +37,7 @@ impl Survey {
             ));
         }
         let (low, high) = sample.bulk();
-        let precision = facts.precision.at(low.amax().max(high.amax()));
-        Ok(Self {
-            facts,
-            thinned_bound,
-            has_normals,
-            precision,
-            centre: (low + high) / 2.0,
-            size: (high - low).norm(),
-        })
+        Ok(Self { facts, thinned_bound, has_normals, centre: (low + high) / 2.0, size: (high - low).norm() })
     }
 
     /// What normals turn towards, and that in words.

@@ -21,6 +21,8 @@ const MOST_POINTS: usize = 4_000_000_000;
 const FARTHEST: f64 = 1e9;
 /// The side of the squares whose count tells how sparse a tile is, in cells.
 pub(crate) const SQUARE: i32 = 32;
+/// With fewer points in an average square, a cell is not in the scan's units.
+const FEWEST_POINTS: usize = 8;
 pub(crate) const NO_CLASS: i16 = -1;
 
 #[derive(Clone, Copy)]
@@ -63,7 +65,11 @@ fn read(file: &ScanFile, cell: f64, mut visit: impl FnMut(TilePoint)) -> Result<
                 point.position
             ));
         }
-        let class = attributes.class.filter(|&class| class >= 0.0).unwrap_or(NO_CLASS.into());
+        // The largest 16-bit number is many a dataset's "no label".
+        let class = attributes
+            .class
+            .filter(|&class| class >= 0.0 && class != f64::from(u16::MAX))
+            .unwrap_or(NO_CLASS.into());
         if class.fract() != 0.0 || class > MOST_CLASS.into() {
             problem = Some(format!("it has the class {class}; expected whole numbers up to {MOST_CLASS}"));
         }
@@ -98,6 +104,8 @@ pub(crate) struct TileSurvey {
     pub(crate) squares: usize,
     /// The points of each class.
     pub(crate) classes: BTreeMap<i16, usize>,
+    /// The farthest that a point lies from the first along x or y, in cells.
+    reach: u32,
     pub(crate) has_intensity: bool,
     pub(crate) has_returns: bool,
 }
@@ -106,18 +114,40 @@ impl TileSurvey {
     pub(crate) fn of(file: ScanFile, cell: f64) -> Result<Self> {
         let (mut cells, mut squares, mut classes) =
             (DistinctCount::new(), DistinctCount::new(), BTreeMap::new());
-        let (mut has_intensity, mut has_returns) = (false, false);
+        let (mut has_intensity, mut has_returns, mut reach) = (false, false, 0);
         let name = |[y, x]: [i32; 2]| mix(u64::from(y as u32) << 32 | u64::from(x as u32));
         let facts = read(&file, cell, |point| {
             cells.add(name(point.cell));
             squares.add(name(point.cell.map(|place| place.div_euclid(SQUARE))));
             *classes.entry(point.class).or_insert(0) += 1;
+            reach = point.cell.iter().fold(reach, |reach, place| reach.max(place.unsigned_abs()));
             has_intensity |= point.intensity != 0.0;
             has_returns |= point.returns[1] != 0;
         })?;
         classes.remove(&NO_CLASS);
         let [cells, squares] = [cells, squares].map(|count| count.upper_bound().min(facts.points));
-        Ok(Self { file, facts, cell, cells, squares, classes, has_intensity, has_returns })
+        Ok(Self { file, facts, cell, cells, squares, classes, reach, has_intensity, has_returns })
+    }
+
+    /// Refuses a tile that is plainly in other units than the setting `key`, which decides its cells.
+    pub(crate) fn in_units_of(self, key: &str, length: f64) -> Result<Self> {
+        let problem = match self.facts.points {
+            ..1000 => return Ok(self),
+            points if points < FEWEST_POINTS * self.squares => "a sample would hold hardly any of its points",
+            _ if self.reach < 2 => "all of it lies in a speck of one sample",
+            _ => return Ok(self),
+        };
+        let advice = "that length is in the scan's units, which must be the same on all axes, with z up";
+        Err(Error::file(&self.file.path, format_args!("with {key} = {length}, {problem}; {advice}")))
+    }
+
+    pub(crate) fn warn(&self) {
+        self.facts.warn(&self.file.path, self.cell / 4.0, "a quarter of a cell");
+    }
+
+    /// Of the survey itself.
+    pub(crate) fn own_bytes(&self) -> usize {
+        256 + 24 * self.classes.len()
     }
 
     /// Of the loaded tile.

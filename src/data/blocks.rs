@@ -15,8 +15,6 @@ use crate::random::Key;
 use crate::settings::Choice;
 use crate::size::{counted, grouped};
 
-/// With fewer points in an average block, the block is not in the scan's units.
-const FEWEST_POINTS: usize = 8;
 /// In LAS, "unassigned".
 const UNASSIGNED: i16 = 1;
 
@@ -126,23 +124,8 @@ impl Jitter {
 pub(super) type Grounds = Vec<[f32; GROUNDS]>;
 
 impl Blocks {
-    /// Refuses a tile that is plainly in other units than the block.
     pub(crate) fn survey(&self, file: ScanFile) -> Result<TileSurvey> {
-        let survey = TileSurvey::of(file, self.block / f64::from(SQUARE))?;
-        let points = survey.facts.points;
-        let problem = match points {
-            ..1000 => return Ok(survey),
-            _ if points < FEWEST_POINTS * survey.squares => {
-                format!("a block holds under {FEWEST_POINTS} of its points")
-            }
-            _ if survey.cells < 8 => "all of it lies in a speck of one block".into(),
-            _ => return Ok(survey),
-        };
-        let advice = "data.block is in the scan's units, which must be the same on all axes, with z up";
-        Err(Error::file(
-            &survey.file.path,
-            format_args!("with a side of {}, {problem}; {advice}", self.block),
-        ))
+        TileSurvey::of(file, self.block / f64::from(SQUARE))?.in_units_of("data.block", self.block)
     }
 
     pub(crate) fn check_features(&self, survey: &TileSurvey) -> Result<()> {
@@ -194,7 +177,7 @@ impl Blocks {
         let mut values = values.iter_mut();
         let mut put = |value: f32| *values.next().expect("a point's width") = value;
         let heights = grounds.map(|ground| jitter.stretched(point.height - ground));
-        put(((heights[GROUNDS - 1] + 0.5) / SQUARE as f32).min(1.0));
+        put(((heights[GROUNDS - 1] + 0.5) / SQUARE as f32).clamp(0.0, 1.0));
         place.into_iter().for_each(&mut put);
         // A logarithm keeps both a kerb and a tree within a small range.
         heights.into_iter().for_each(|height| put((8.0 * height).max(0.0).ln_1p() / 2.0));

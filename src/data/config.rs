@@ -15,9 +15,11 @@ use crate::error::{Error, Result};
 use crate::formats::image::ImageFile;
 use crate::formats::scan::{ScanFile, is_coordinate};
 use crate::settings::Settings;
+use crate::size::counted;
 
 /// In a patch or a block.
 pub(crate) const MOST_POINTS: usize = 1 << 20;
+pub(crate) const MOST_CLASSES: usize = 1024;
 const LENGTH: &str = "a length above 0";
 static SWEEP: &[u8] = include_bytes!("../../data/lidar-source.ply");
 static AERIAL: &[u8] = include_bytes!("../../data/aerial.ply");
@@ -120,7 +122,9 @@ impl DataConfig {
             }
             Preparation::Grids { occupancy, .. } => {
                 occupancy.check_channels()?;
-                let surveys = self.scans(files).map(|file| TileSurvey::of(file, occupancy.voxel));
+                let surveys = self.scans(files).map(|file| {
+                    TileSurvey::of(file, occupancy.voxel)?.in_units_of("data.voxel", occupancy.voxel)
+                });
                 Box::new(Tiles::new(surveys.collect::<Result<_>>()?, occupancy.clone(), seed, batch))
             }
             Preparation::Images { .. } => {
@@ -144,11 +148,23 @@ impl DataConfig {
     }
 
     /// The classes and features of the data, if it is tiles for a model that has those.
-    pub(crate) fn vocabulary(&self) -> Result<Option<Vocabulary>> {
+    pub(crate) fn vocabulary(&self, needs_classes: bool) -> Result<Option<Vocabulary>> {
         let Preparation::Blocks(blocks) = &self.preparation else { return Ok(None) };
         let Some(files) = self.scan_files()? else { return Ok(None) };
         let surveys = files.map(|file| blocks.survey(file)).collect::<Result<Vec<_>>>()?;
-        surveys.iter().try_for_each(check_labelled).map(|()| Some(Vocabulary::of(&surveys)))
+        surveys.iter().try_for_each(check_labelled)?;
+        let found = Vocabulary::of(&surveys);
+        if needs_classes && !(2..=MOST_CLASSES).contains(&found.classes.len()) {
+            let problem = format!(
+                "the tiles' labels take {}, and a model needs 2 to {MOST_CLASSES} classes",
+                counted(found.classes.len(), "value")
+            );
+            return Err(Error::file(
+                &surveys[0].file.path,
+                format_args!("{problem}; use other tiles, or set model.classes"),
+            ));
+        }
+        Ok(Some(found))
     }
 
     /// None for the built-in sample.
@@ -168,11 +184,12 @@ impl DataConfig {
 }
 
 fn holds_arrays(files: &[PathBuf]) -> Result<bool> {
-    let has_arrays = files.iter().any(|file| is_one_of(file, &ARRAYS));
-    match files.iter().find(|file| has_arrays && !is_one_of(file, &ARRAYS)) {
-        Some(other) => {
-            Err(Error::file(other, "data.path holds both arrays and other files; name only one kind"))
-        }
-        None => Ok(has_arrays),
+    let Some(array) = files.iter().find(|file| is_one_of(file, &ARRAYS)) else { return Ok(false) };
+    match files.iter().find(|file| !is_one_of(file, &ARRAYS)) {
+        Some(other) => Err(Error::file(
+            other,
+            format_args!("data.path holds both this and the array {}; name only one kind", array.display()),
+        )),
+        None => Ok(true),
     }
 }

@@ -16,10 +16,8 @@ type Sample = ([i32; 2], [usize; 2]);
 
 pub(crate) struct Cover {
     blocks: Blocks,
-    pub(crate) survey: TileSurvey,
+    survey: TileSurvey,
     shapes: Vec<Vec<usize>>,
-    /// What the caller will hold for the tile.
-    callers_bytes: usize,
     loaded: Option<(Tile, Grounds)>,
     samples: Vec<Sample>,
 }
@@ -29,10 +27,9 @@ fn square(centre: [i32; 2]) -> Square {
 }
 
 impl Cover {
-    pub(crate) fn new(blocks: &Blocks, survey: TileSurvey, callers_bytes: usize) -> Result<Self> {
-        blocks.check_features(&survey)?;
+    pub(crate) fn new(blocks: &Blocks, survey: TileSurvey) -> Self {
         let shapes = vec![vec![blocks.points, blocks.vocabulary.width()]];
-        Ok(Self { blocks: blocks.clone(), survey, shapes, callers_bytes, loaded: None, samples: Vec::new() })
+        Self { blocks: blocks.clone(), survey, shapes, loaded: None, samples: Vec::new() }
     }
 
     fn loaded(&self) -> &(Tile, Grounds) {
@@ -73,12 +70,15 @@ impl Source for Cover {
         let lists = self.batch() * 2 * size_of::<Sample>();
         let tile =
             self.survey.bytes() + ground_bytes(&self.survey) + self.survey.reading_bytes().max(RASTER_BYTES);
-        let resident = tile + lists + self.callers_bytes;
+        // Whoever classifies the tile holds votes and a label for each point.
+        let votes = self.survey.facts.points
+            * (self.blocks.vocabulary.classes.len() * size_of::<f32>() + size_of::<u16>());
+        let resident = tile + lists + votes;
         Footprint { opening: resident, resident, beginning: resident, filling: 0 }
     }
 
     fn open(&mut self, _: &Plan) -> Result<()> {
-        self.survey.facts.warn(&self.survey.file.path);
+        self.survey.warn();
         let (tile, mut centres) = (self.survey.load()?, BTreeSet::new());
         for cell in &tile.cells {
             let [y, x] = cell.place.map(|place| place.div_euclid(STEP) * STEP);

@@ -65,7 +65,7 @@ impl Images {
                     listed.push(Listed { file, header, first: count });
                     count += header.images;
                 }
-                Err(error) if file.path.exists() => skipped.push(error),
+                Err(error) if file.path.symlink_metadata().is_ok() => skipped.push(error),
                 Err(missing) => return Err(missing),
             }
         }

@@ -28,11 +28,11 @@ pub(super) const SCANS: Kind = Kind {
 pub(super) const IMAGES: Kind = Kind {
     // MNIST's images are `idx3`, and the labels beside them `idx1`.
     is_read: |path| {
-        is_one_of(path, &["png", "jpg", "jpeg", "idx"])
+        is_one_of(path, &["png", "jpg", "jpeg", "jpe", "jfif", "idx"])
             || path.file_name().is_some_and(|name| name.to_string_lossy().contains("idx3"))
     },
     names: ".png, .jpg, .jpeg, idx3",
-    unread: &["bmp", "gif", "tif", "tiff", "webp", "heic", "avif"],
+    unread: &["bmp", "gif", "tif", "tiff", "webp", "heic", "avif", "ppm", "pgm"],
     is_nested: true,
 };
 /// A link may lead in a circle.
@@ -76,6 +76,10 @@ fn list_folder(folder: &Path, kind: &Kind, depth: usize, files: &mut Vec<PathBuf
         let (path, is_hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
         match path.is_dir() {
             _ if is_hidden => {}
+            // A run's own pictures are no data.
+            true if path.join("metrics.jsonl").exists() => {}
+            // Datasets are often unpacked beside their archives.
+            false if has_extension(&path, "gz") && path.with_extension("").is_file() => {}
             true if kind.is_nested => list_folder(&path, kind, depth + 1, files)?,
             // A copy has no spare capacity.
             false if (kind.is_read)(&path) || is_one_of(&path, &ARRAYS) => files.push(path.as_path().into()),

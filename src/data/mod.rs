@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use arrays::Arrays;
 pub(crate) use batch::{Batch, PaperBatch};
 pub(crate) use blocks::{Blocks, Feature, Vocabulary, check_labelled};
-pub(crate) use config::{DataConfig, MOST_POINTS, Preparation};
+pub(crate) use config::{DataConfig, MOST_CLASSES, MOST_POINTS, Preparation};
 pub(crate) use cover::Cover;
 pub(crate) use occupancy::Occupancy;
 pub(crate) use scans::Scans;
@@ -104,6 +104,6 @@ pub(crate) trait Source: Send + Sync {
 }
 
 /// What a source holds for each file: its record, and its path there and in the folder's listing.
-fn listing_bytes<Record>(path: &Path) -> usize {
+pub(crate) fn listing_bytes<Record>(path: &Path) -> usize {
     size_of::<Record>() + 2 * (size_of::<PathBuf>() + resident(path.as_os_str().len()))
 }

@@ -62,17 +62,10 @@ impl Scans {
     }
 
     fn warn_of_doubts(&self, Scan { file, survey, .. }: &Scan) {
-        let (name, Geometry { voxel, radius, .. }) = (file.path.display(), self.geometry);
+        let Geometry { voxel, radius, .. } = self.geometry;
         let (finest, what) =
             if voxel > 0.0 { (voxel, "data.voxel") } else { (radius / 10.0, "a tenth of data.radius") };
-        if survey.precision > finest {
-            log::warn!(
-                "{name}: its precision is {}, coarser than {what} ({finest}), so normals and features will be noisy; \
-                 export it in doubles with more digits, or nearer to the origin",
-                survey.precision
-            );
-        }
-        survey.facts.warn(&file.path);
+        survey.facts.warn(&file.path, finest, what);
     }
 }
 

@@ -121,7 +121,7 @@ impl<C: Cutter> Source for Tiles<C> {
         let listing = self
             .surveys
             .iter()
-            .map(|survey| listing_bytes::<TileSurvey>(&survey.file.path) + 256 + 24 * survey.classes.len());
+            .map(|survey| listing_bytes::<TileSurvey>(&survey.file.path) + survey.own_bytes());
         let resident = sizes.iter().rev().take(self.group_len).sum::<usize>() + listing.sum::<usize>();
         let besides =
             self.surveys.iter().map(|survey| survey.reading_bytes().max(self.cutter.notes_bytes(survey)[1]));
@@ -132,7 +132,7 @@ impl<C: Cutter> Source for Tiles<C> {
 
     fn open(&mut self, _: &Plan) -> Result<()> {
         self.cutter.announce(&self.surveys)?;
-        self.surveys.iter().for_each(|survey| survey.facts.warn(&survey.file.path));
+        self.surveys.iter().for_each(TileSurvey::warn);
         let points = counted(self.surveys.iter().map(|survey| survey.facts.points).sum(), "point");
         match &self.surveys[..] {
             [survey] => log::info!("data: {}, {points}", survey.file.path.display()),

@@ -239,6 +239,9 @@ pub(crate) fn create(
     shape: &[usize],
     fortran_order: bool,
 ) -> Result<AtomicFile> {
+    if super::has_extension(path, "npz") {
+        return Err(Error::file(path, "this output is one array and no archive; end the name in .npy"));
+    }
     let is_other_kind = path.metadata().is_ok_and(|existing| existing.is_file() && existing.len() > 0)
         && !super::has_extension(path, "npy")
         && NpyFile::open(path).is_err();

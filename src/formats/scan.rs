@@ -59,6 +59,8 @@ pub(crate) struct Facts {
     pub(crate) skipped: usize,
     pub(crate) viewpoint: Option<[f64; 3]>,
     pub(crate) precision: Precision,
+    /// The geometric mean of each point's largest coordinate, which strays do not move.
+    pub(crate) magnitude: f64,
     /// A sign that the file may be damaged, though it could be read.
     pub(crate) doubt: Option<&'static str>,
     /// Then its classes are the ASPRS's.
@@ -72,7 +74,16 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
-    pub(crate) fn warn(&self, path: &Path) {
+    /// `finest` is the length that must be told apart, and `what` its name.
+    pub(crate) fn warn(&self, path: &Path, finest: f64, what: &str) {
+        let precision = self.precision.at(self.magnitude);
+        if precision > finest {
+            let advice = "export it in doubles with more digits, or nearer to the origin";
+            log::warn!(
+                "{}: its precision is {precision}, coarser than {what} ({finest}), so features will be noisy; {advice}",
+                path.display()
+            );
+        }
         if self.skipped > 0 {
             log::warn!(
                 "{}: skipped {} without finite coordinates",
@@ -105,7 +116,10 @@ impl Facts {
                 "the model has the class {class}, but the scan's classes end at {}",
                 self.largest_class
             );
-            return Err(Error::file(out, format_args!("{problem}; {advice}")));
+            return Err(Error::file(
+                out,
+                format_args!("{problem}; {advice}, or train without it in model.classes"),
+            ));
         }
         AtomicFile::create(out)
     }
@@ -128,10 +142,14 @@ impl ScanFile {
 
     /// Shows `visit` every usable point, in the file's order. A file with none is an error.
     pub(crate) fn read(&self, mut visit: impl FnMut(Point)) -> Result<Facts> {
-        let (mut points, mut skipped) = (0, 0);
+        let (mut points, mut skipped, mut bits) = (0, 0, 0u128);
         let mut screen = |point: Point| {
             if is_usable(point.position) {
                 points += 1;
+                // A float's bits are nearly its logarithm.
+                bits += u128::from(
+                    point.position.iter().fold(1e-9, |largest, axis| axis.abs().max(largest)).to_bits(),
+                );
                 visit(point);
             } else {
                 skipped += 1;
@@ -146,7 +164,13 @@ impl ScanFile {
                 format!("it holds no point with finite coordinates ({skipped} without); export it again");
             return Err(Error::file(&self.path, problem));
         }
-        Ok(Facts { points, skipped, viewpoint: facts.viewpoint.filter(|&place| is_usable(place)), ..facts })
+        Ok(Facts {
+            points,
+            skipped,
+            magnitude: f64::from_bits((bits / points as u128) as u64),
+            viewpoint: facts.viewpoint.filter(|&place| is_usable(place)),
+            ..facts
+        })
     }
 
     /// Writes the file to `out` with a class for each usable point, and all else as it is.

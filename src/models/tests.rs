@@ -32,8 +32,10 @@ fn cases() -> impl Iterator<Item = (RunConfig, Vec<usize>)> {
             other => panic!("add small settings for {other}"),
         }
         .map(|(keys, shape)| {
+            // At the larger rate the two networks of a GAN swing, and rounding grows with every step.
+            let lr = if kind.name == "dcgan" { 0.001 } else { 0.01 };
             let text =
-                format!("[model]\nkind = \"{}\"\n{keys}\n[optimizer]\nkind = \"sgd\"\nlr = 0.01", kind.name);
+                format!("[model]\nkind = \"{}\"\n{keys}\n[optimizer]\nkind = \"sgd\"\nlr = {lr}", kind.name);
             (RunConfig::read(Settings::from_text(Path::new("case"), &text).unwrap()).unwrap(), shape)
         })
     };
@@ -127,7 +129,12 @@ fn strategies_agree_over_twenty_sgd_steps() {
         let expected = train(&config, &shape, Plan::lean(Strategy::Plain, units(&config, &shape), 2), 20);
         for strategy in [Strategy::Chunked, Strategy::Fused] {
             let found = train(&config, &shape, Plan::lean(strategy, 3, 2), 20);
-            assert_close(&found.losses, &expected.losses, 1e-4, &format!("losses of {} {shape:?}, {strategy:?}: {:?} {:?}", config.model.kind, found.losses, expected.losses));
+            assert_close(
+                &found.losses,
+                &expected.losses,
+                1e-4,
+                &format!("losses of {shape:?}, {strategy:?}"),
+            );
             assert_close(&found.statistics, &expected.statistics, 1e-4, &format!("statistics, {strategy:?}"));
             // A near-tie of a ReLU or a max may fall either way, which moves the weights by about 1e-3.
             assert_close(&found.movement, &expected.movement, 1e-2, &format!("weights, {strategy:?}"));

@@ -1,20 +1,23 @@
 //! `leanburn evaluate`: IoU on labelled tiles, else the loss in eval mode.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
 
 use super::infer::Evaluator;
-use super::segment::Classification;
-use crate::cloud::NO_CLASS;
-use crate::data::{Blocks, Preparation, check_labelled};
+use super::segment::Classifier;
+use crate::cloud::{NO_CLASS, Tile, TileSurvey};
+use crate::data::{Blocks, Preparation, check_labelled, listing_bytes};
 use crate::error::{Error, Result};
 use crate::formats::scan::ScanFile;
 use crate::memory::process;
 use crate::models::Work;
 use crate::train::{RunConfig, Watcher, Workload};
+
+/// A cell of the confusion matrix, in its map and in both forms of the report.
+const CELL_BYTES: usize = 512;
 
 #[derive(Serialize)]
 pub(crate) struct Evaluation {
@@ -88,24 +91,27 @@ fn overlaps(
         return Err(Error::file(&surveys[0].file.path, problem));
     }
     let is_las = surveys.iter().all(|survey| survey.facts.is_las);
-    let tiles = surveys
-        .into_iter()
-        .map(|survey| Classification::plan(config, blocks, survey, 0))
-        .collect::<Result<Vec<_>>>()?;
+    let classes: BTreeSet<_> = surveys.iter().flat_map(|survey| survey.classes.keys()).chain(codes).collect();
+    let listing: usize = surveys
+        .iter()
+        .map(|survey| listing_bytes::<TileSurvey>(&survey.file.path) + survey.own_bytes())
+        .sum();
+    let classifier =
+        Classifier::plan(config, blocks, &surveys, listing + classes.len() * (codes.len() + 4) * CELL_BYTES)?;
     let blank = || codes.iter().map(|&code| (code, 0)).collect::<BTreeMap<_, _>>();
     let mut confusion: BTreeMap<_, _> = codes.iter().map(|&code| (code, blank())).collect();
-    for tile in tiles {
-        tile.run(watcher, |tile, labels| {
-            for (point, label) in tile.points.iter().zip(labels) {
-                *confusion
-                    .entry(point.class)
-                    .or_insert_with(blank)
-                    .entry(codes[usize::from(label)])
-                    .or_insert(0) += 1;
-            }
-            Ok(())
-        })?;
-    }
+    let mut count = |tile: &Tile, labels: Vec<u16>| {
+        for (point, label) in tile.points.iter().zip(labels) {
+            *confusion
+                .entry(point.class)
+                .or_insert_with(blank)
+                .entry(codes[usize::from(label)])
+                .or_insert(0) += 1;
+        }
+    };
+    classifier
+        .plan
+        .run(|| surveys.into_iter().try_for_each(|survey| classifier.run(survey, watcher, &mut count)))?;
     Ok(Overlaps::new(confusion, codes, is_las))
 }
 

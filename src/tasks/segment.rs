@@ -12,14 +12,14 @@ use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::scan::ScanFile;
 use crate::formats::{BUFFER_BYTES, has_extension};
-use crate::memory::plan::Plan;
+use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Job;
 use crate::memory::process;
 use crate::models::state::values;
 use crate::models::{Part, Work, most_likely};
 use crate::picture::{Frame, Panels, TopView, class_legend};
 use crate::plot::Figure;
-use crate::size::{Bytes, FLOAT, counted};
+use crate::size::{Bytes, counted};
 use crate::train::{RunConfig, Watcher, Workload};
 
 /// The longer side of the picture, at most.
@@ -39,72 +39,73 @@ pub(crate) struct Segmented {
     pub(crate) png: Option<PathBuf>,
 }
 
-/// A tile with a plan for classifying it.
-pub(super) struct Classification<'a> {
+/// Classifies tiles, one after another.
+pub(super) struct Classifier<'a> {
     config: &'a RunConfig,
-    classes: usize,
-    cover: Cover,
-    plan: Plan,
+    blocks: &'a Blocks,
+    pub(super) plan: Plan,
 }
 
-impl<'a> Classification<'a> {
-    /// `spare` is what the caller will allocate while the tile is loaded.
+impl<'a> Classifier<'a> {
+    /// With one plan that fits all these tiles. `spare` is what the caller will hold meanwhile.
     pub(super) fn plan(
         config: &'a RunConfig,
-        blocks: &Blocks,
-        survey: TileSurvey,
+        blocks: &'a Blocks,
+        surveys: &[TileSurvey],
         spare: usize,
     ) -> Result<Self> {
-        let classes = blocks.vocabulary.classes.len();
-        let votes = survey.facts.points * (classes * FLOAT + size_of::<u16>());
-        let cover = Cover::new(blocks, survey, votes + spare)?;
-        let plan = config.request().plan(&Workload::new(config, &cover, Work::Infer(Part::Whole)))?;
-        Ok(Self { config, classes, cover, plan })
+        surveys.iter().try_for_each(|survey| blocks.check_features(survey))?;
+        if surveys.iter().any(|survey| survey.facts.is_las) && blocks.vocabulary.classes.contains(&0) {
+            log::warn!(
+                "this model has a class 0, so it was not trained on LAS, and its codes mean other things there"
+            );
+        }
+        let (covers, lean) = (
+            surveys.iter().map(|survey| Cover::new(blocks, survey.clone())),
+            Plan::lean(Strategy::Fused, 1, 1),
+        );
+        let largest = covers.max_by_key(|cover| cover.footprint(&lean).resident).expect("there is a tile");
+        let workload = Workload::new(config, &largest, Work::Infer(Part::Whole)).holding(spare);
+        let plan = config.request().plan(&workload)?;
+        log::info!("plan: {plan}; predicted peak {}", Bytes(workload.peak_bytes(&plan)));
+        Ok(Self { config, blocks, plan })
     }
 
-    /// Hands `take` the tile, and for each of its points the place of its class in `model.classes`.
-    pub(super) fn run<T: Send>(
-        self,
+    /// Hands `take` the tile, and for each of its points the place of its class in `model.classes`. Call it
+    /// on the plan's threads.
+    pub(super) fn run<T>(
+        &self,
+        survey: TileSurvey,
         watcher: &mut dyn Watcher,
-        take: impl FnOnce(&Tile, Vec<u16>) -> Result<T> + Send,
+        take: impl FnOnce(&Tile, Vec<u16>) -> T,
     ) -> Result<T> {
-        let Self { config, classes, mut cover, plan } = self;
-        let (path, peak) = (
-            cover.survey.file.path.clone(),
-            Workload::new(config, &cover, Work::Infer(Part::Whole)).peak_bytes(&plan),
-        );
-        log::info!(
-            "{}: {}; {plan}; predicted peak {}",
-            path.display(),
-            counted(cover.survey.facts.points, "point"),
-            Bytes(peak)
-        );
-        plan.run(|| {
-            let model = config.model.build(config.seed, &config.device())?;
-            let samples = cover.open(&plan).and_then(|()| cover.begin(1))?;
-            let mut batch = Batch::begun(&cover, samples, 1, &plan, &config.device());
-            let mut votes = vec![0.0; cover.tile().points.len() * classes];
-            watcher.start(samples, "block");
-            for chunk in batch.split.chunks() {
-                let logits = values(model.infer(Part::Whole, &mut batch, chunk.clone(), plan.strategy)?);
-                if !logits.iter().all(|logit| logit.is_finite()) {
-                    return Err(super::overflow(&path));
-                }
-                for (sample, logits) in chunk.clone().zip(logits.chunks(logits.len() / chunk.len())) {
-                    cover.for_each_point(sample, |slot, point, weight| {
-                        vote(
-                            &logits[slot * classes..][..classes],
-                            weight,
-                            &mut votes[point * classes..][..classes],
-                        );
-                    });
-                }
-                watcher.advance(chunk.end, "");
+        let (Self { config, blocks, plan }, path) = (self, survey.file.path.clone());
+        log::info!("{}: {}", path.display(), counted(survey.facts.points, "point"));
+        let (classes, mut cover) = (blocks.vocabulary.classes.len(), Cover::new(blocks, survey));
+        let model = config.model.build(config.seed, &config.device())?;
+        let samples = cover.open(plan).and_then(|()| cover.begin(1))?;
+        let mut batch = Batch::begun(&cover, samples, 1, plan, &config.device());
+        let mut votes = vec![0.0; cover.tile().points.len() * classes];
+        watcher.start(samples, "block");
+        for chunk in batch.split.chunks() {
+            let logits = values(model.infer(Part::Whole, &mut batch, chunk.clone(), plan.strategy)?);
+            if !logits.iter().all(|logit| logit.is_finite()) {
+                return Err(super::overflow(&path));
             }
-            let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
-            drop(votes);
-            take(cover.tile(), labels)
-        })
+            for (sample, logits) in chunk.clone().zip(logits.chunks(logits.len() / chunk.len())) {
+                cover.for_each_point(sample, |slot, point, weight| {
+                    vote(
+                        &logits[slot * classes..][..classes],
+                        weight,
+                        &mut votes[point * classes..][..classes],
+                    );
+                });
+            }
+            watcher.advance(chunk.end, "");
+        }
+        let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
+        drop(votes);
+        Ok(take(cover.tile(), labels))
     }
 }
 
@@ -141,17 +142,20 @@ pub(crate) fn segment(
     let frame = Frame { panels: [1, 1], raster: [1, 1], side: SIDE, legend_entries: codes.len() };
     let drawing = frame.bytes() + facts.points.min(SIDE * SIDE) * (TopView::PIXEL_BYTES + Frame::PIXEL_BYTES);
     let writing = 2 * BUFFER_BYTES + if has_extension(out, "laz") { facts.compressing_bytes } else { 0 };
-    let classification =
-        Classification::plan(config, blocks, survey, writing + if png.is_some() { drawing } else { 0 })?;
+    let spare = writing + if png.is_some() { drawing } else { 0 };
+    let classifier = Classifier::plan(config, blocks, std::slice::from_ref(&survey), spare)?;
 
-    let (classes, drawn) = classification.run(watcher, |tile, labels| {
-        let mut classes = vec![0; labels.len()];
-        tile.points
-            .iter()
-            .zip(&labels)
-            .for_each(|(point, &label)| classes[point.index as usize] = codes[usize::from(label)]);
-        Ok((classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las).to_png()).transpose()?))
+    let (classes, drawn) = classifier.plan.run(|| {
+        classifier.run(survey, watcher, |tile, labels| {
+            let mut classes = vec![0; labels.len()];
+            tile.points
+                .iter()
+                .zip(&labels)
+                .for_each(|(point, &label)| classes[point.index as usize] = codes[usize::from(label)]);
+            (classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las).to_png()))
+        })
     })?;
+    let drawn = drawn.transpose()?;
     file.relabel(&classes, &mut copy).and_then(|()| copy.commit())?;
     picture.into_iter().zip(drawn).try_for_each(|(file, bytes)| file.finish_with(bytes))?;
     let mut counts: BTreeMap<_, _> = codes.iter().map(|&code| (code, 0)).collect();

@@ -124,7 +124,7 @@ impl RunConfig {
         }
         let mut found = match config.model.weights.as_deref().map(carried_settings).transpose()?.flatten() {
             Some(carried) => carried.only(&KEYS),
-            None => match config.data.vocabulary()? {
+            None => match config.data.vocabulary(!settings.has(KEYS[0]))? {
                 Some(vocabulary) => {
                     let text = format!("[model]\n{}", toml::to_string(&vocabulary).expect("plain data"));
                     Settings::from_text(Path::new("what data.path holds"), &text)?

@@ -112,6 +112,8 @@ fn unreadable_images_are_named_and_counted_and_a_folder_of_them_is_refused() {
     sandbox.write("all/bad/cut.jpg", &PHOTOS[2][..PHOTOS[2].len() - 12]);
     sandbox.write("all/bad/text.jpg", "not found");
     sandbox.write("all/bad/cut-idx3-ubyte.gz", &crate::support::sample("fashion-idx3-ubyte.gz")[..9999]);
+    sandbox.write("all/runs/old/samples.png", &grey);
+    sandbox.write("all/runs/old/metrics.jsonl", "");
     sandbox.write("none/notes.txt", "no images here");
     sandbox.refused(
         &format!("train {SMALL} --set data.path=all/bad"),

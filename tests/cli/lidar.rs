@@ -40,6 +40,15 @@ fn a_model_learns_one_tile_and_classifies_another_alike_at_any_origin() {
     assert!(number(&near["mean_iou"]) > 0.9 && near["points"] == POINTS, "{near}");
     assert_eq!(near["confusion"], moved["confusion"]);
 
+    // One false return, 20 m under the middle of the tile.
+    sandbox.write(
+        "pit.ply",
+        sandbox.text("near.ply").replace("vertex 4000", "vertex 4001") + "12 12 -20 -1 0\n",
+    );
+    assert!(
+        number(&sandbox.run("evaluate run --data pit.ply")["mean_iou"]) > number(&near["mean_iou"]) - 0.02
+    );
+
     sandbox.write("blank.ply", tile(1, far, |_, _| -1));
     let report = sandbox.run("segment run blank.ply --out classified.ply --png above.png");
     let (found, truth) = (sandbox.text("classified.ply"), sandbox.text("far.ply"));
@@ -69,6 +78,10 @@ fn unseen_classes_are_reported_and_tiles_without_labels_are_refused_by_name() {
     sandbox.refused(
         &format!("{train} --set data.path=water.ply --set data.block=0.1"),
         &["water.ply", "data.block"],
+    );
+    sandbox.refused(
+        &format!("{train} --set data.path=water.ply --set data.block=1e5"),
+        &["water.ply", "a speck"],
     );
     sandbox.run(&format!("{train} --set data.path=tiles/good.ply"));
 

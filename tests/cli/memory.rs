@@ -123,7 +123,9 @@ fn tiles_and_grids_stay_within_the_smallest_budget() {
         &format!("train {} --set data.path=tile.ply --set train.steps=2", lidar::SMALL),
     );
     within_smallest_budget(&sandbox, "segment runs/lidar tile.ply --out out.ply --png out.png");
-    within_smallest_budget(&sandbox, "evaluate runs/lidar --data tile.ply");
+    (0..40).for_each(|index| sandbox.write(&format!("many/{index}.ply"), sandbox.read("tile.ply")));
+    sandbox.write("many/z.ply", crate::support::sample("aerial.ply"));
+    within_smallest_budget(&sandbox, "evaluate runs/lidar --data many");
     within_smallest_budget(&sandbox, "train --config voxel.toml --set train.steps=1 --set train.batch=2");
     sandbox.save("x.npy", "<f4", &[27, 30, 50, 50], &noise(0, 27 * 75_000));
     within_smallest_budget(&sandbox, "infer runs/voxel --input x.npy --out y.npy");

@@ -56,9 +56,12 @@ pub(super) fn decode(input: Box<dyn Input>, accept: Accept) -> Decoded {
     let (info, colours) = decoder.info().zip(decoder.output_colorspace()).ok_or("it has no image")?;
     let (width, height, channels) =
         (usize::from(info.width), usize::from(info.height), colours.num_components());
-    // Coefficients are 16 bits. Such a file's pixels are staged too.
+    // The decoder keeps two copies of all 16-bit coefficients, or one and the pixels; and all metadata.
     let held_rows = if decoder.buffers_all_coefficients() == Some(true) { height + 128 } else { 128 };
-    let decoding_bytes = 512 * KIB + (width + 32) * held_rows * (2 * usize::from(info.components) + channels);
+    let (components, metadata) =
+        (usize::from(info.components), decoder.inner_reader().position().unwrap_or(0) as usize);
+    let pixel_bytes = (2 * components + channels).max((9 * components).div_ceil(2));
+    let decoding_bytes = 512 * KIB + 4 * metadata + (width + 32) * held_rows * pixel_bytes;
     let header = Header {
         images: 1,
         width,

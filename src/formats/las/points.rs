@@ -35,6 +35,15 @@ impl<'a, R: Read + Seek + Send + Sync + 'a> Points<'a, R> {
                     header.points
                 )));
             }
+            // Less than that may be padding.
+            if held > header.points && (held - header.points) * header.point_bytes as u64 >= 4096
+                || header.points == 0 && held > 0
+            {
+                return Err(invalid(format!(
+                    "its header counts {} points, and it holds {held}",
+                    header.points
+                )));
+            }
             return input.seek(SeekFrom::Start(header.points_start)).map(|_| (Self::Plain(input), 0));
         };
         let largest_chunk = check_chunks(&mut input, header, &compression, length)?;

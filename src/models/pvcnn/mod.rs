@@ -13,7 +13,8 @@ use super::state::values;
 use super::{Architecture, Model, Pace, Part, Preview, Work, voxel_block};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::{
-    ArraySpec, Axis, Batch, Feature, MOST_POINTS, PaperBatch, Piece, Preparation, Schema, Values, Vocabulary,
+    ArraySpec, Axis, Batch, Feature, MOST_CLASSES, MOST_POINTS, PaperBatch, Piece, Preparation, Schema,
+    Values, Vocabulary,
 };
 use crate::error::Result;
 use crate::formats::scan::MOST_CLASS;
@@ -21,7 +22,6 @@ use crate::memory::plan::{Plan, Strategy};
 use crate::settings::{Choice, Settings};
 
 const MOST_LEVELS: usize = 16;
-const MOST_CLASSES: usize = 1024;
 /// The voxel block's two, and the point branch.
 const LEVEL_UNITS: usize = 3;
 
