@@ -76,17 +76,37 @@ proptest! {
         statistics in any_statistics(),
         seed: u64,
     ) {
-        let [height, width] = coarse.map(|side| (side - 1) * stride + 4 - 2 * padding);
-        let geometry = Geometry {
-            samples,
-            fine: Side { size: [1, height, width], channels: channels[0] },
-            coarse: Side { size: [1, coarse[0], coarse[1]], channels: channels[1] },
-            kernel: [1, 4, 4],
-            stride: [1, stride, stride],
-            before: [0, padding, padding],
-            is_transposed,
-        };
-        check(geometry, statistics, seed);
+        check(strided(samples, coarse, channels, [stride, padding], is_transposed), statistics, seed);
+    }
+}
+
+fn strided(
+    samples: usize,
+    coarse: [usize; 2],
+    channels: [usize; 2],
+    [stride, padding]: [usize; 2],
+    is_transposed: bool,
+) -> Geometry {
+    let [height, width] = coarse.map(|side| (side - 1) * stride + 4 - 2 * padding);
+    Geometry {
+        samples,
+        fine: Side { size: [1, height, width], channels: channels[0] },
+        coarse: Side { size: [1, coarse[0], coarse[1]], channels: channels[1] },
+        kernel: [1, 4, 4],
+        stride: [1, stride, stride],
+        before: [0, padding, padding],
+        is_transposed,
+    }
+}
+
+#[test]
+fn halving_in_several_ragged_blocks_equals_the_reference_on_any_threads() {
+    for is_transposed in [false, true] {
+        let geometry = strided(71, [5, 9], [37, 13], [2, 1], is_transposed);
+        check(geometry, Statistics::Given, 1);
+        let [one, many] =
+            [1, 7].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
+        assert!(one == many, "{geometry:?}");
     }
 }
 

@@ -1,7 +1,7 @@
 //! Between Flex's tensors and slices.
 
-use std::marker::PhantomData;
 use std::ops::Deref;
+use std::ptr::NonNull;
 
 use burn::tensor::{Element, Shape, TensorData};
 use burn_flex::FlexTensor;
@@ -10,13 +10,19 @@ use bytemuck::Pod;
 /// A tensor's elements in row-major order. They are copied only if the tensor is a strided view.
 pub(crate) struct Dense<E> {
     tensor: FlexTensor,
-    element: PhantomData<E>,
+    /// Asking the tensor each time would cost as much as a short run of values does.
+    elements: NonNull<[E]>,
 }
 
-impl<E> Dense<E> {
+// SAFETY: it only reads what its tensor holds, which any thread may.
+unsafe impl<E: Sync> Send for Dense<E> {}
+// SAFETY: likewise.
+unsafe impl<E: Sync> Sync for Dense<E> {}
+
+impl<E: Element + Pod> Dense<E> {
     pub(crate) fn new(tensor: FlexTensor) -> Self {
         let tensor = if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() };
-        Self { tensor, element: PhantomData }
+        Self { elements: tensor.as_slice().expect("the op's entry checks the element type").into(), tensor }
     }
 
     pub(crate) fn shape(&self) -> &Shape {
@@ -24,11 +30,13 @@ impl<E> Dense<E> {
     }
 }
 
-impl<E: Element + Pod> Deref for Dense<E> {
+impl<E> Deref for Dense<E> {
     type Target = [E];
 
+    #[inline(always)]
     fn deref(&self) -> &[E] {
-        self.tensor.as_slice().expect("the op's entry checks the element type")
+        // SAFETY: the tensor keeps its storage alive on the heap, and nobody writes to one that is shared.
+        unsafe { self.elements.as_ref() }
     }
 }
 

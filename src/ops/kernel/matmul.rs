@@ -46,9 +46,15 @@ impl Packed {
         }
     }
 
-    /// `term` has the same shape.
-    pub(crate) fn add_scaled(&mut self, isa: Isa, factor: f32, term: &Self) {
-        add_scaled(isa, self.data.values_mut(), factor, term.data.values());
+    /// Becomes the weighted sum of matrices of its own shape.
+    pub(crate) fn combine<'a>(&mut self, isa: Isa, terms: impl Iterator<Item = (f32, &'a Self)> + Clone) {
+        const RUN: usize = 2048;
+        for (index, run) in self.data.values_mut().chunks_mut(RUN).enumerate() {
+            run.fill(0.0);
+            for (factor, term) in terms.clone() {
+                add_scaled(isa, run, factor, &term.data.values()[index * RUN..][..run.len()]);
+            }
+        }
     }
 
     /// What [`new`](Self::new) allocates.

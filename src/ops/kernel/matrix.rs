@@ -38,6 +38,15 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    pub(crate) fn columns(self, columns: Range<usize>) -> Self {
+        assert!(
+            columns.start < columns.end && columns.end <= self.columns,
+            "{columns:?} of {} columns",
+            self.columns
+        );
+        Self { data: &self.data[columns.start * self.column_stride..], columns: columns.len(), ..self }
+    }
+
     pub(crate) fn at(&self, row: usize, column: usize) -> f32 {
         self.data[row * self.row_stride + column * self.column_stride]
     }

@@ -1,6 +1,7 @@
 //! The kernels on Flex: which algorithm serves which geometry, and what they share.
 
 mod direct;
+mod halving;
 mod patches;
 mod transform;
 mod winograd;
@@ -27,6 +28,9 @@ pub(crate) fn scratch_bytes(geometry: &Geometry, direction: Direction, threads: 
         false => direct::coarsen_scratch_bytes(geometry, threads),
     };
     match (direction, geometry.is_transposed) {
+        _ if halving::serves(geometry) => {
+            halving::scratch_bytes(geometry, matches!(direction, Direction::WeightGradient), threads)
+        }
         (Direction::WeightGradient, _) if winograd::serves(geometry) => {
             winograd::scratch_bytes(geometry, true, threads)
         }
@@ -112,7 +116,9 @@ fn product(
         (Weights::new(&weight, geometry), if refines { geometry.fine } else { geometry.coarse });
     let (mut output, mut bias) = (vec![0.0; side.len(geometry.samples)], bias.to_vec());
     bias.resize(padded(side.channels), 0.0);
-    if refines && !is_reversible(geometry) {
+    if halving::serves(geometry) {
+        halving::product(isa, geometry, input, weights, &bias, refines, &mut output);
+    } else if refines && !is_reversible(geometry) {
         direct::refine(isa, geometry, input, weights, &bias, &mut output);
     } else {
         let (geometry, weights) =
@@ -167,8 +173,11 @@ impl ConvKernels for Flex {
     fn weight_gradient(gradient: FlexTensor, input: Input<Self>, geometry: &Geometry) -> FlexTensor {
         let (input, gradient) = (Reader::gated(input), Reader::plain(gradient));
         let (fine, coarse) = if geometry.is_transposed { (&gradient, &input) } else { (&input, &gradient) };
-        let kernel =
-            if winograd::serves(geometry) { winograd::weight_gradient } else { direct::weight_gradient };
+        let kernel = match geometry {
+            _ if winograd::serves(geometry) => winograd::weight_gradient,
+            _ if halving::serves(geometry) => halving::weight_gradient,
+            _ => direct::weight_gradient,
+        };
         to_flex(kernel(Isa::current(), geometry, fine, coarse), [geometry.weights()])
     }
 

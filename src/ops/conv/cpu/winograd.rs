@@ -206,7 +206,7 @@ fn transform_weights(isa: Isa, geometry: &Geometry, weights: Weights) -> Vec<Pac
     transformed.par_iter_mut().enumerate().for_each(|(index, sum)| {
         let terms =
             (0..PLANE_TAPS).map(|tap| share(index / DEPTH, tap)).zip(&taps[index % DEPTH * PLANE_TAPS..]);
-        terms.filter(|(share, _)| *share != 0.0).for_each(|(share, tap)| sum.add_scaled(isa, share, tap));
+        sum.combine(isa, terms.filter(|(share, _)| *share != 0.0));
     });
     transformed
 }
