@@ -13,6 +13,7 @@ pub(crate) enum Purpose {
     Squares = 6,
     Dropout = 7,
     Noise = 8,
+    Triples = 9,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,18 +1,16 @@
 //! What users type.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use super::array_arguments::{MaxArguments, WindowCountArguments};
-use crate::error::Result;
-use crate::memory::plan::{MOST_SAMPLES, Strategy};
+use super::shared_arguments::{
+    ConfigArguments, Keypoints, ModelArguments, Overrides, SubjectArguments, choice, count,
+};
+use crate::memory::plan::Strategy;
 use crate::models::Part;
-use crate::settings::{Choice, Settings};
-use crate::size::grouped;
 use crate::tasks::bench::WORKER_COMMAND;
-use crate::tasks::{Subject, infer};
-use crate::train::{RunConfig, presets};
 
 /// Train models that do not fit in memory: with the whole batch's answer, within a budget, and fast.
 #[derive(Parser)]
@@ -41,7 +39,7 @@ pub(super) enum Command {
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
     Init {
-        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd or gan
+        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd, gan or descriptors
         name: PathBuf,
         /// Replace a file of that name
         #[arg(long)]
@@ -110,9 +108,9 @@ pub(super) enum Command {
     Segment {
         #[command(flatten)]
         model: ModelArguments,
-        /// A LAS, LAZ or PLY file
+        /// A scan in any format
         scan: PathBuf,
-        /// Where to write the copy: .las or .laz for either, .ply for a PLY
+        /// Where to write the copy: .las or .laz for either, .ply for any other scan
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         /// Draw the classes from above
@@ -134,7 +132,7 @@ pub(super) enum Command {
         #[arg(long)]
         seed: Option<u64>,
     },
-    /// Score a model: IoU by class on labelled tiles, else its loss in eval mode
+    /// Score a model: IoU by class on labelled tiles, match recall on a 3DMatch scene, else its loss in eval mode
     #[command(after_help = "Example: leanburn evaluate runs/lidar --data tiles/test")]
     Evaluate {
         #[command(flatten)]
@@ -142,11 +140,53 @@ pub(super) enum Command {
         /// Files or folders
         #[arg(long, value_name = "PATH", required = true, num_args = 1..)]
         data: Vec<PathBuf>,
+        #[command(flatten)]
+        keypoints: Keypoints,
+    },
+    /// Write keypoints of scans, each with a descriptor, as DIR/<stem>.npz
+    #[command(after_help = "Example: leanburn describe runs/descriptors scans/*.ply --out descriptors")]
+    Describe {
+        #[command(flatten)]
+        model: ModelArguments,
+        /// Scans, or folders of them
+        #[arg(required = true)]
+        scans: Vec<PathBuf>,
+        /// The folder to write into
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        #[command(flatten)]
+        keypoints: Keypoints,
+    },
+    /// Find the rigid motion that puts one scan on another
+    #[command(
+        after_help = "Example: leanburn register runs/descriptors a.ply b.ply --out aligned.ply --png aligned.png"
+    )]
+    Register {
+        #[command(flatten)]
+        model: ModelArguments,
+        /// The scan that moves
+        source: PathBuf,
+        /// The scan that stays
+        target: PathBuf,
+        /// Where to write the moved source, as .ply or .xyz
+        #[arg(long, value_name = "ALIGNED")]
+        out: Option<PathBuf>,
+        /// Draw both scans before and after
+        #[arg(long, value_name = "FILE.png")]
+        png: Option<PathBuf>,
+        #[command(flatten)]
+        keypoints: Keypoints,
+    },
+    /// Show what a scan, an array or a weights file holds
+    #[command(after_help = "Example: leanburn info room.pcd")]
+    Info {
+        /// A scan, an .npy or .npz, a safetensors file or a run folder
+        file: PathBuf,
     },
     /// Write the point-pair features of a scan, as [patches, points, 4]
     #[command(after_help = "Example: leanburn patches room.ply --out patches.npy --count 2048")]
     Patches {
-        /// A PLY, LAS or LAZ file, or a folder of them, which adds a first axis
+        /// A scan, or a folder of them, which adds a first axis
         scan: PathBuf,
         /// Where to write the features
         #[arg(long, value_name = "X.npy")]
@@ -168,109 +208,4 @@ pub(super) enum Command {
         after_help = "Example: leanburn window-count mask.npy --window 40x40 --out counts.npy --png counts.png"
     )]
     WindowCount(WindowCountArguments),
-}
-
-#[derive(Args)]
-pub(super) struct Overrides {
-    /// Change a setting, as in train.steps=50; repeatable
-    #[arg(long = "set", value_name = "KEY=VALUE")]
-    assignments: Vec<String>,
-    /// The same as --set device=DEVICE
-    #[arg(long)]
-    device: Option<String>,
-}
-
-impl Overrides {
-    pub(super) fn read(&self) -> Result<Settings> {
-        let (mut settings, device) =
-            (Settings::default(), self.device.as_ref().map(|device| format!("device={device}")));
-        self.assignments.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
-        Ok(settings)
-    }
-
-    /// The defaults, beaten by `file`, beaten by these.
-    pub(super) fn over(&self, file: Option<&Path>) -> Result<Settings> {
-        let mut settings = file.map(presets::settings).transpose()?.unwrap_or_default();
-        settings.overlay(self.read()?);
-        Ok(settings)
-    }
-}
-
-#[derive(Args)]
-pub(super) struct ModelArguments {
-    /// A run folder or a safetensors file
-    model: PathBuf,
-    /// The model's settings, for weights that leanburn did not write
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    #[command(flatten)]
-    overrides: Overrides,
-}
-
-impl ModelArguments {
-    pub(super) fn read(&self) -> Result<RunConfig> {
-        let file = self.config.as_deref().map(presets::settings).transpose()?;
-        infer::model_config(&self.model, file, self.overrides.read()?)
-    }
-}
-
-#[derive(Args)]
-pub(super) struct ConfigArguments {
-    /// A TOML file, or a preset's name such as pointcloud.toml
-    #[arg(long, value_name = "FILE")]
-    pub(super) config: PathBuf,
-    #[command(flatten)]
-    overrides: Overrides,
-}
-
-impl ConfigArguments {
-    pub(super) fn settings(&self) -> Result<Settings> {
-        self.overrides.over(Some(&self.config))
-    }
-}
-
-#[derive(Args)]
-pub(super) struct SubjectArguments {
-    #[command(flatten)]
-    config: ConfigArguments,
-    /// One batch of random values, as in 2048,1024,4, in place of the config's data
-    #[arg(long, value_name = "SHAPE", value_parser = shape, allow_hyphen_values = true)]
-    input: Option<Shape>,
-    /// Inference in place of a training step
-    #[arg(long)]
-    inference: bool,
-}
-
-impl SubjectArguments {
-    pub(super) fn read(self) -> Result<Subject> {
-        let read = if self.input.is_some() { RunConfig::read } else { RunConfig::read_for_data };
-        Ok(Subject {
-            config: read(self.config.settings()?)?,
-            input: self.input.map(|shape| shape.0),
-            inference: self.inference,
-        })
-    }
-}
-
-/// At least one axis, none of them empty.
-#[derive(Clone)]
-struct Shape(Vec<usize>);
-
-/// `2048,1024,4`, `2048x1024x4` or `[2048, 1024, 4]`.
-fn shape(text: &str) -> Result<Shape, String> {
-    text.trim_matches(['[', ']', '(', ')', ' '])
-        .split([',', 'x', 'X'])
-        .map(count)
-        .collect::<Result<_, _>>()
-        .map(Shape)
-}
-
-pub(super) fn count(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST_SAMPLES).contains(count));
-    count
-        .ok_or_else(|| format!("expected a whole number from 1 to {}, found `{text}`", grouped(MOST_SAMPLES)))
-}
-
-pub(super) fn choice<T: Choice>(text: &str) -> Result<T, String> {
-    T::named(text).ok_or_else(|| format!("expected one of {}", T::names()))
 }

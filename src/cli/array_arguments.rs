@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::arguments::{choice, count};
+use super::shared_arguments::{choice, count};
 use crate::error::{Error, Result};
 use crate::memory::plan::on_threads;
 use crate::ops::{Count, WindowOptions};

@@ -3,7 +3,9 @@
 mod arguments;
 mod array_arguments;
 mod console;
+mod scans;
 mod scores;
+mod shared_arguments;
 mod text;
 
 use std::ffi::OsString;
@@ -18,7 +20,9 @@ use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
-use crate::tasks::{bench, evaluate, infer, init, patches, sample, segment, summary};
+use crate::tasks::{
+    bench, describe, evaluate, infer, info, init, patches, register, sample, segment, summary,
+};
 use crate::train::{self, Destination, RunConfig};
 
 /// Runs `leanburn` with these arguments, the program's name first.
@@ -122,14 +126,41 @@ fn execute(command: Command) -> Result<Reply> {
                 text::array,
             )
         }
-        Command::Evaluate { model, data } => Reply::new(
-            evaluate::evaluate(model.read()?, data, &mut console::Progress::default())?,
+        Command::Evaluate { model, data, keypoints } => Reply::new(
+            evaluate::evaluate(
+                model.read_for(&data)?,
+                data,
+                keypoints.count,
+                &mut console::Progress::default(),
+            )?,
             scores::evaluation,
         ),
+        Command::Describe { model, scans, out, keypoints } => {
+            let progress = &mut console::Progress::default();
+            Reply::new(
+                describe::describe(&model.read_for(&scans)?, scans, &out, keypoints.count, progress)?,
+                scans::described,
+            )
+        }
+        Command::Register { model, source, target, out, png, keypoints } => {
+            let task = register::Registration {
+                scans: [source, target],
+                keypoints: keypoints.count,
+                out: out.as_deref(),
+                png: png.as_deref(),
+            };
+            Reply::new(
+                task.run(&model.read_for(&task.scans)?, &mut console::Progress::default())?,
+                scans::registered,
+            )
+        }
+        Command::Info { file } => Reply::new(info::info(&file)?, scans::info),
         Command::Max(arguments) => Reply::new(arguments.run()?, text::array),
         Command::WindowCount(arguments) => Reply::new(arguments.run()?, text::array),
         Command::Patches { scan, out, count, config, overrides } => {
-            let config = RunConfig::read(overrides.over(config.as_deref())?)?;
+            let mut settings = overrides.over(config.as_deref())?;
+            settings.set_paths("data.path", std::slice::from_ref(&scan));
+            let config = RunConfig::read_for_data(settings)?;
             Reply::new(
                 patches::patches(&config, &scan, count.unwrap_or(config.train.batch), &out)?,
                 text::array,

@@ -26,6 +26,13 @@ pub(super) fn segmented(report: &Segmented) -> String {
 pub(super) fn evaluation(report: &Evaluation) -> String {
     let score = match &report.score {
         Score::Loss { loss, samples } => format!("loss {} on {}", short(*loss), counted(*samples, "sample")),
+        Score::Scene(found) => format!(
+            "on {}: match recall {:.3}, inlier ratio {:.3}, registration recall {:.3}",
+            counted(found.pairs, "pair"),
+            found.recall,
+            found.inlier_ratio,
+            found.registration_recall
+        ),
         Score::Classes(found) => overlaps(found),
     };
     format!("{score}\ntook {} s; peak RSS {}", short(report.seconds), peak(report.peak_rss_bytes))

@@ -3,20 +3,24 @@
 //! Geometry stays in f64 until a feature is written, and no result depends on how rounding breaks a
 //! tie, so a scan gives the same patches wherever on Earth it lies.
 
+pub(crate) mod align;
 mod ground;
 mod normals;
 mod patch;
+mod spacing;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod thin;
 mod tile;
 mod tree;
+mod view;
 
 pub(crate) use ground::{GROUNDS, RASTER_BYTES, ground_bytes, grounds};
 use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;
+pub(crate) use spacing::{Scale, VOXELS_IN_RADIUS};
 pub(crate) use survey::Survey;
 pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TilePoint, TileSurvey};
 use tree::{Node, Tree};
@@ -24,9 +28,10 @@ use tree::{Node, Tree};
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
 use crate::formats::scan::ScanFile;
+use crate::random::Key;
 use crate::size::resident;
 
-type Vector = Vector3<f64>;
+pub(crate) type Vector = Vector3<f64>;
 
 /// A point with fewer neighbours within the radius is no patch's centre.
 pub(crate) const FEWEST_NEIGHBOURS: usize = 4;
@@ -39,6 +44,8 @@ pub(crate) struct Geometry {
     /// 0 only merges equal points.
     pub(crate) voxel: f64,
     pub(crate) sensor: Option<[f64; 3]>,
+    /// The centre's normal is the mean of those within this share of the radius.
+    pub(crate) smoothing: f64,
 }
 
 impl Geometry {
@@ -95,7 +102,7 @@ impl Cloud {
 
     /// The peak of [`prepare`](Self::prepare).
     pub(crate) fn preparation_bytes(survey: &Survey) -> usize {
-        let given_normals = if survey.has_normals { size_of::<[f32; 3]>() } else { 0 };
+        let given_normals = if survey.facts.has_normals { size_of::<[f32; 3]>() } else { 0 };
         let thinning = thin::index_bytes(survey.thinned_bound) + survey.thinned_bound * size_of::<Node>();
         let searching = Self::bytes(survey) + survey.thinned_bound * size_of::<f32>();
         thinning.max(searching) + survey.thinned_bound * given_normals + BUFFER_BYTES
@@ -103,6 +110,33 @@ impl Cloud {
 
     pub(crate) fn points(&self) -> usize {
         self.normals.len()
+    }
+
+    /// Points that can be a patch's centre.
+    pub(crate) fn centres(&self) -> usize {
+        self.centres.len()
+    }
+
+    /// The place in the tree of centre `index` of a shuffle. Centres repeat only once all are used.
+    fn centre(&self, shuffle: Key, index: usize) -> usize {
+        self.centres[shuffle.shuffled(index % self.centres.len(), self.centres.len())] as usize
+    }
+
+    pub(crate) fn keypoint(&self, shuffle: Key, index: usize) -> Vector {
+        self.position(self.centre(shuffle, index))
+    }
+
+    fn position(&self, place: usize) -> Vector {
+        self.tree.nodes()[place].position
+    }
+
+    fn normal(&self, place: usize) -> Vector {
+        self.normals[place].map(f64::from).into()
+    }
+
+    /// Up to so many points, evenly spread.
+    pub(crate) fn spread(&self, most: usize) -> impl Iterator<Item = Vector> + Clone {
+        self.tree.nodes().iter().step_by(self.points().div_ceil(most)).map(|node| node.position)
     }
 
     /// Points with too few neighbours to be a patch's centre.

@@ -1,5 +1,6 @@
 //! Point-pair features (Deng, Birdal and Ilic 2018) of the points around a centre.
 
+use super::view::View;
 use super::{Cloud, Geometry, Vector};
 use crate::random::Key;
 
@@ -23,35 +24,69 @@ impl<'a> PatchMaker<'a> {
         2 * geometry.points * size_of::<(u64, usize)>()
     }
 
-    /// Fills `features`, `[points, 4]`, with patch `index` of the shuffle `centres`. Centres repeat only
-    /// once all are used. `neighbours` picks among too many; too few are repeated in turn.
+    /// Fills `features`, `[points, 4]`, with patch `index` of the shuffle `centres`. `neighbours` picks among
+    /// too many; too few are repeated in turn.
     pub(crate) fn fill(&mut self, centres: Key, neighbours: Key, index: usize, features: &mut [f32]) {
-        let (Cloud { tree, normals, centres: places }, points) = (self.cloud, self.geometry.points);
-        let centre = places[centres.shuffled(index % places.len(), places.len())] as usize;
-        let (origin, lots) = (tree.nodes()[centre].position, neighbours.with(index));
+        let (centre, lots) = (self.cloud.centre(centres, index), neighbours.with(index));
+        self.draw(centre, lots, None);
+        self.describe(centre, lots, None, features);
+    }
 
-        let drawn = &mut self.drawn;
+    /// As [`fill`](Self::fill), where patches `2i` and `2i + 1` are disturbed views of one place.
+    pub(crate) fn fill_view(&mut self, centres: Key, neighbours: Key, index: usize, features: &mut [f32]) {
+        let (place, lots) = (self.cloud.centre(centres, index / 2), neighbours.with(index));
+        let view = View::new(centres.with_name("view").with(index / 2), lots, self.geometry.radius);
+        let mut moved = (u64::MAX, place);
+        self.cloud.tree.within(self.cloud.position(place), view.wander, |other| {
+            moved = moved.min((
+                lots.with_name("centre").with(self.cloud.tree.nodes()[other].id as usize).bits(),
+                other,
+            ));
+        });
+        self.draw(moved.1, lots, Some(&view));
+        if self.drawn.len() < super::FEWEST_NEIGHBOURS {
+            return self.fill(centres, lots, index / 2, features);
+        }
+        self.describe(moved.1, lots, Some(&view), features);
+    }
+
+    fn draw(&mut self, centre: usize, lots: Key, view: Option<&View>) {
+        let (tree, points, origin, drawn) =
+            (&self.cloud.tree, self.geometry.points, self.cloud.position(centre), &mut self.drawn);
         drawn.clear();
         // Centres were chosen by their distances in f32.
-        tree.within(origin, self.geometry.reach() * (1.0 + 1e-7), |place| {
+        tree.within(origin, view.map_or(self.geometry.reach() * (1.0 + 1e-7), View::reach), |place| {
             if drawn.len() == 2 * points {
                 drawn.select_nth_unstable(points);
                 drawn.truncate(points);
             }
-            if place != centre {
-                drawn.push((lots.with(tree.nodes()[place].id as usize).bits(), place));
+            let node = &tree.nodes()[place];
+            if place != centre && view.is_none_or(|view| view.sees(node.position - origin)) {
+                drawn.push((lots.with(node.id as usize).bits(), place));
             }
         });
         drawn.sort_unstable();
         drawn.truncate(points);
+    }
 
-        let normal = |place: usize| Vector::from(normals[place].map(f64::from));
-        for (features, &(_, place)) in features.chunks_exact_mut(FEATURES).zip(&*drawn) {
-            let (offset, own, other) = (
-                (tree.nodes()[place].position - origin) / self.geometry.radius,
-                normal(centre),
-                normal(place),
-            );
+    fn describe(&self, centre: usize, lots: Key, view: Option<&View>, features: &mut [f32]) {
+        let (Self { cloud, geometry, drawn }, origin) = (self, self.cloud.position(centre));
+        let mut own = cloud.normal(centre);
+        if geometry.smoothing > 0.0 {
+            let reach = geometry.smoothing * view.map_or(geometry.reach(), |view| view.radius);
+            cloud.tree.within(origin, reach, |place| {
+                let offset = cloud.position(place) - origin;
+                if view.is_none_or(|view| view.sees(offset)) {
+                    own += cloud.normal(place) * (1.0 - offset.norm_squared() / (reach * reach));
+                }
+            });
+        }
+        let own = view.map_or(own, |view| view.axis(own, lots));
+        for (features, &(_, place)) in features.chunks_exact_mut(FEATURES).zip(drawn) {
+            let (offset, other) = (cloud.position(place) - origin, cloud.normal(place));
+            let (offset, other) = view.map_or((offset / geometry.radius, other), |view| {
+                view.point(offset, other, lots.with(!(cloud.tree.nodes()[place].id as usize)))
+            });
             features.copy_from_slice(&[
                 angle(own, offset),
                 angle(other, offset),

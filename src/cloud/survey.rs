@@ -13,7 +13,6 @@ pub(crate) struct Survey {
     pub(crate) facts: Facts,
     /// No fewer than the points that thinning leaves, and a few percent more at most.
     pub(super) thinned_bound: usize,
-    pub(super) has_normals: bool,
     /// The middle and the diagonal of a box around the bulk of the points, which strays do not move.
     centre: Vector,
     size: f64,
@@ -21,11 +20,10 @@ pub(crate) struct Survey {
 
 impl Survey {
     pub(crate) fn of(file: &ScanFile, voxel: f64) -> Result<Self> {
-        let (mut grid, mut cells, mut has_normals) = (Grid::new(voxel), DistinctCount::new(), false);
+        let (mut grid, mut cells) = (Grid::new(voxel), DistinctCount::new());
         let mut sample = EvenSample::new();
         let facts = file.read(|point| {
             let position = Vector::from(point.position);
-            has_normals |= point.normal != [0.0; 3];
             cells.add(grid.cell(position));
             sample.add(position);
         })?;
@@ -37,7 +35,7 @@ impl Survey {
             ));
         }
         let (low, high) = sample.bulk();
-        Ok(Self { facts, thinned_bound, has_normals, centre: (low + high) / 2.0, size: (high - low).norm() })
+        Ok(Self { facts, thinned_bound, centre: (low + high) / 2.0, size: (high - low).norm() })
     }
 
     /// What normals turn towards, and that in words.
@@ -53,8 +51,8 @@ impl Survey {
 }
 
 /// Every so many points of a stream of any length.
-struct EvenSample {
-    points: Vec<Vector>,
+pub(super) struct EvenSample {
+    pub(super) points: Vec<Vector>,
     seen: usize,
     every: usize,
 }
@@ -62,11 +60,11 @@ struct EvenSample {
 impl EvenSample {
     const MOST: usize = 1024;
 
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { points: Vec::with_capacity(Self::MOST), seen: 0, every: 1 }
     }
 
-    fn add(&mut self, point: Vector) {
+    pub(super) fn add(&mut self, point: Vector) {
         if self.seen.is_multiple_of(self.every) {
             self.points.push(point);
         }
@@ -82,7 +80,7 @@ impl EvenSample {
     }
 
     /// The 5th and the 95th percentile of each axis.
-    fn bulk(mut self) -> (Vector, Vector) {
+    pub(super) fn bulk(mut self) -> (Vector, Vector) {
         let (mut low, mut high, margin) = (Vector::zeros(), Vector::zeros(), self.points.len() / 20);
         for axis in 0..3 {
             self.points.sort_unstable_by(|a, b| a[axis].total_cmp(&b[axis]));

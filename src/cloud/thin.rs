@@ -44,13 +44,13 @@ pub(super) fn index_bytes(points: usize) -> usize {
 pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<(Vec<Node>, Vec<[f32; 3]>)> {
     let (mut grid, mut index) = (Grid::new(voxel), HashMap::with_capacity(survey.thinned_bound));
     let mut nodes = Vec::<Node>::with_capacity(survey.thinned_bound);
-    let mut normals = Vec::with_capacity(if survey.has_normals { survey.thinned_bound } else { 0 });
+    let mut normals = Vec::with_capacity(if survey.facts.has_normals { survey.thinned_bound } else { 0 });
     file.read(|point| {
         let position = Vector::from(point.position);
         let id = *index.entry(grid.cell(position)).or_insert_with(|| {
             let id = nodes.len() as u32;
             nodes.push(Node { position, id, tag: 0 });
-            normals.extend(survey.has_normals.then(|| point.normal.map(|axis| axis as f32)));
+            normals.extend(survey.facts.has_normals.then(|| point.normal.map(|axis| axis as f32)));
             id
         });
         let node = &mut nodes[id as usize];

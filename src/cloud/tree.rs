@@ -38,6 +38,16 @@ impl Tree {
         });
     }
 
+    /// The place of the nearest node, if it is within `radius`.
+    pub(super) fn closest(&self, centre: Vector, radius: f64) -> Option<usize> {
+        let mut found = None;
+        self.search(0, self.0.len(), centre, &mut (radius * radius), &mut |place, squared| {
+            found = Some(place);
+            squared
+        });
+        found
+    }
+
     pub(super) fn nearest(&self, centre: Vector) -> Nearest<'_> {
         let mut found = [(u64::MAX, 0); NEAREST];
         self.search(0, self.0.len(), centre, &mut { f64::INFINITY }, &mut |place, squared| {

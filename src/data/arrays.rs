@@ -219,7 +219,12 @@ mod tests {
     fn rows(files: &[PathBuf]) -> Arrays {
         let array =
             ArraySpec { name: "rows", axes: vec![Axis::Free("values", 1..=9)], values: Values::Finite };
-        Arrays::in_order(files, Schema { samples: "rows", arrays: vec![array] }, Layout::default()).unwrap()
+        Arrays::in_order(
+            files,
+            Schema { samples: "rows", is_paired: false, arrays: vec![array] },
+            Layout::default(),
+        )
+        .unwrap()
     }
 
     #[test]

@@ -71,7 +71,7 @@ impl<'a> Batch<'a> {
     }
 
     pub(crate) fn has_las_classes(&self) -> bool {
-        self.source.tile_facts().is_some_and(|facts| facts.is_las)
+        self.source.tile_facts().is_some_and(|facts| facts.is_las())
     }
 
     /// The first array of one of the split's chunks, as `[samples, ..sample shape]`.

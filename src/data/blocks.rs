@@ -52,7 +52,7 @@ impl Vocabulary {
     /// All that these tiles have. LAS's "unassigned" is a class only where there is just one other.
     pub(super) fn of(surveys: &[TileSurvey]) -> Self {
         let mut classes: Vec<_> = class_counts(surveys).into_keys().collect();
-        if classes.len() > 2 && surveys.iter().any(|survey| survey.facts.is_las) {
+        if classes.len() > 2 && surveys.iter().any(|survey| survey.facts.is_las()) {
             classes.retain(|&class| class != UNASSIGNED);
         }
         let features =
@@ -81,10 +81,10 @@ fn class_counts(surveys: &[TileSurvey]) -> BTreeMap<i16, usize> {
 
 /// Whether a tile has labels at all: many a LAS file calls every point unassigned.
 pub(crate) fn check_labelled(survey: &TileSurvey) -> Result<()> {
-    if survey.classes.keys().any(|&class| class != UNASSIGNED || !survey.facts.is_las) {
+    if survey.classes.keys().any(|&class| class != UNASSIGNED || !survey.facts.is_las()) {
         return Ok(());
     }
-    let problem = match survey.facts.is_las {
+    let problem = match survey.facts.is_las() {
         true => "it has no labels: every point is of class 0 or 1",
         false => {
             "it has no labels: expected a vertex property `label`, `class` or `classification`, of 0 or more"

@@ -10,10 +10,10 @@ use super::listing::{ARRAYS, IMAGES, SCANS, is_one_of, list_files};
 use super::noise::WithNoise;
 use super::tiles::Tiles;
 use super::{Arrays, Blocks, Layout, Occupancy, Scans, Schema, Source, Vocabulary, check_labelled};
-use crate::cloud::{Geometry, TileSurvey};
+use crate::cloud::{Geometry, Scale, TileSurvey, VOXELS_IN_RADIUS};
 use crate::error::{Error, Result};
 use crate::formats::image::ImageFile;
-use crate::formats::scan::{ScanFile, is_coordinate};
+use crate::formats::scan::{ScanFile, holds_points, is_coordinate};
 use crate::settings::Settings;
 use crate::size::counted;
 
@@ -56,10 +56,20 @@ fn is_length(length: f64) -> bool {
 impl Preparation {
     pub(crate) fn patches(settings: &mut Settings) -> Result<Self> {
         let is_voxel = |length: f64| length == 0.0 || is_length(length);
+        let radius = settings.number("data.radius", LENGTH, is_length)?;
+        let voxel = settings.number("data.voxel", "a length, or 0 for no thinning", is_voxel)?;
+        // Without the noise of these products, which a config would show.
+        let tidy = |length: f64| format!("{length:.9e}").parse().unwrap_or(length);
+        let radius = radius
+            .or(voxel.filter(|&voxel| voxel > 0.0).map(|voxel| tidy(voxel * VOXELS_IN_RADIUS)))
+            .unwrap_or(0.30);
         Ok(Self::Patches(Geometry {
             points: settings.count("data.points", 2..=MOST_POINTS)?.unwrap_or(1024),
-            radius: settings.number("data.radius", LENGTH, is_length)?.unwrap_or(0.30),
-            voxel: settings.number("data.voxel", "a length, or 0 for no thinning", is_voxel)?.unwrap_or(0.03),
+            radius,
+            voxel: voxel.unwrap_or(tidy(radius / VOXELS_IN_RADIUS)),
+            smoothing: settings
+                .number("data.smoothing", "a share from 0 to 1", |share| (0.0..=1.0).contains(&share))?
+                .unwrap_or(0.0),
             sensor: settings.numbers("data.sensor", "a position, as in [0, 0, 1.5]", is_coordinate)?,
         }))
     }
@@ -105,7 +115,13 @@ impl DataConfig {
         let files = self.files()?;
         let (own, shapes) = (schema.without_noise(), schema.smallest_shapes());
         let needs_noise = own.arrays.len() < schema.arrays.len();
-        if holds_arrays(&files)? {
+        if self.holds_arrays(&files)? {
+            if schema.is_paired {
+                return Err(Error::file(
+                    &files[0],
+                    "the contrastive loss cuts its own views from scans; name scans, or set model.loss = \"chamfer\"",
+                ));
+            }
             let arrays = |schema| {
                 Ok::<_, Error>(
                     Arrays::in_order(&files, schema, self.preparation.layout())?.shuffled(seed, batch),
@@ -118,7 +134,7 @@ impl DataConfig {
         }
         Ok(match &self.preparation {
             Preparation::Patches(geometry) => {
-                Box::new(Scans::survey(self.scans(files), *geometry, seed, batch)?)
+                Box::new(Scans::survey(self.scans(files), *geometry, seed, batch)?.paired(schema.is_paired))
             }
             Preparation::Grids { occupancy, .. } => {
                 occupancy.check_channels()?;
@@ -144,7 +160,19 @@ impl DataConfig {
     /// `None` if the data is arrays.
     pub(crate) fn scan_files(&self) -> Result<Option<impl ExactSizeIterator<Item = ScanFile> + use<>>> {
         let files = self.files()?;
-        Ok((!holds_arrays(&files)?).then(|| self.scans(files)))
+        Ok((!self.holds_arrays(&files)?).then(|| self.scans(files)))
+    }
+
+    /// The middle one of up to five scans, if the data is scans.
+    pub(crate) fn scale(&self) -> Result<Option<Scale>> {
+        let Some(files) = self.scan_files()? else { return Ok(None) };
+        let step = files.len().div_ceil(5);
+        let mut scales = files
+            .step_by(step)
+            .filter_map(|file| Scale::of(&file).transpose())
+            .collect::<Result<Vec<_>>>()?;
+        scales.sort_by(|a, b| a.voxel.total_cmp(&b.voxel));
+        Ok(scales.get(scales.len() / 2).copied())
     }
 
     /// The classes and features of the data, if it is tiles for a model that has those.
@@ -181,15 +209,20 @@ impl DataConfig {
         (0..files.len().max(1))
             .map(move |index| files.get(index).map_or(sample.clone(), |path| ScanFile::at(path)))
     }
-}
 
-fn holds_arrays(files: &[PathBuf]) -> Result<bool> {
-    let Some(array) = files.iter().find(|file| is_one_of(file, &ARRAYS)) else { return Ok(false) };
-    match files.iter().find(|file| !is_one_of(file, &ARRAYS)) {
-        Some(other) => Err(Error::file(
-            other,
-            format_args!("data.path holds both this and the array {}; name only one kind", array.display()),
-        )),
-        None => Ok(true),
+    fn holds_arrays(&self, files: &[PathBuf]) -> Result<bool> {
+        let takes_scans = !matches!(self.preparation, Preparation::Images { .. });
+        let is_array = |file: &&PathBuf| is_one_of(file, &ARRAYS) && !(takes_scans && holds_points(file));
+        let Some(array) = files.iter().find(is_array) else { return Ok(false) };
+        match files.iter().find(|file| !is_array(file)) {
+            Some(other) => Err(Error::file(
+                other,
+                format_args!(
+                    "data.path holds both this and the array {}; name only one kind",
+                    array.display()
+                ),
+            )),
+            None => Ok(true),
+        }
     }
 }

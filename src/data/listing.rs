@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::formats::has_extension;
+use crate::formats::scan::{ENDINGS, ScanFile};
 
 const MOST_FILES: usize = 1_000_000;
 pub(super) const ARRAYS: [&str; 2] = ["npy", "npz"];
@@ -19,9 +20,9 @@ pub(super) struct Kind {
 }
 
 pub(super) const SCANS: Kind = Kind {
-    is_read: |path| is_one_of(path, &["ply", "las", "laz"]),
-    names: ".ply, .las, .laz",
-    unread: &["pcd", "xyz", "pts", "e57"],
+    is_read: |path| ENDINGS.iter().any(|(_, endings)| is_one_of(path, endings)) && !is_a_note(path),
+    names: "scan",
+    unread: &["e57", "ptx", "stl", "rcp"],
     is_nested: false,
 };
 
@@ -37,6 +38,18 @@ pub(super) const IMAGES: Kind = Kind {
 };
 /// A link may lead in a circle.
 const DEEPEST: usize = 8;
+
+/// Beside scans there often lie notes and lists with the same endings as tables of points.
+fn is_a_note(path: &Path) -> bool {
+    let mut has_points = false;
+    let is_small = is_one_of(path, &["txt", "csv"]) && path.metadata().is_ok_and(|file| file.len() < 1 << 16);
+    let is_a_note = is_small
+        && ScanFile::at(path).read(|_| has_points = true).map_or(!has_points, |facts| facts.points <= 4);
+    if is_a_note {
+        log::warn!("{} is left out: it holds no table of points", path.display());
+    }
+    is_a_note
+}
 
 pub(super) fn is_one_of(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|extension| has_extension(path, extension))
@@ -82,9 +95,9 @@ fn list_folder(folder: &Path, kind: &Kind, depth: usize, files: &mut Vec<PathBuf
             false if has_extension(&path, "gz") && path.with_extension("").is_file() => {}
             true if kind.is_nested => list_folder(&path, kind, depth + 1, files)?,
             // A copy has no spare capacity.
-            false if (kind.is_read)(&path) || is_one_of(&path, &ARRAYS) => files.push(path.as_path().into()),
+            false if is_one_of(&path, &ARRAYS) || (kind.is_read)(&path) => files.push(path.as_path().into()),
             false if is_one_of(&path, kind.unread) => {
-                log::warn!("{} is left out: only {} files are read", path.display(), kind.names)
+                log::warn!("{} is left out: files of that kind are not read", path.display())
             }
             _ => {}
         }

@@ -1,7 +1,7 @@
 //! Fresh patches for every step, cut from one scan a step.
 
 use super::{Footprint, PREVIEW_STEP, Piece, Source, listing_bytes};
-use crate::cloud::{Cloud, FEATURES, FEWEST_NEIGHBOURS, Geometry, PatchMaker, Survey};
+use crate::cloud::{Cloud, FEATURES, FEWEST_NEIGHBOURS, Geometry, PatchMaker, Survey, Vector};
 use crate::error::Result;
 use crate::formats::scan::ScanFile;
 use crate::memory::plan::Plan;
@@ -21,6 +21,7 @@ pub(crate) struct Scans {
     shapes: [Vec<usize>; 1],
     seed: u64,
     batch: usize,
+    is_paired: bool,
     /// The first scans stay prepared. Of the others, only the latest does.
     cached: usize,
     latest: usize,
@@ -40,7 +41,33 @@ impl Scans {
             scans.push(Scan { survey: Survey::of(&file, geometry.voxel)?, file, cloud: None });
         }
         let shapes = [vec![geometry.points, FEATURES]];
-        Ok(Self { scans, geometry, shapes, seed, batch, cached: 0, latest: 0, current: 0, step: 0 })
+        Ok(Self {
+            scans,
+            geometry,
+            shapes,
+            seed,
+            batch,
+            is_paired: false,
+            cached: 0,
+            latest: 0,
+            current: 0,
+            step: 0,
+        })
+    }
+
+    /// See [`Schema::is_paired`](super::Schema::is_paired).
+    pub(super) fn paired(self, is_paired: bool) -> Self {
+        Self { is_paired, ..self }
+    }
+
+    /// The centre of a patch of the current batch.
+    pub(crate) fn keypoint(&self, index: usize) -> Vector {
+        self.cloud().keypoint(Key::new(self.seed, Purpose::Keypoints).with(self.step), index)
+    }
+
+    /// The current scan.
+    pub(crate) fn into_cloud(mut self) -> Cloud {
+        self.scans.swap_remove(self.current).cloud.expect("a scan was selected")
     }
 
     /// Makes the current batch that of `step` from scan `index`.
@@ -157,7 +184,8 @@ impl Source for Scans {
             .map(|purpose| Key::new(self.seed, purpose).with(self.step));
         let patches = piece.samples.clone().zip(values.chunks_exact_mut(self.geometry.points * FEATURES));
         let maker = || PatchMaker::new(self.cloud(), &self.geometry);
-        for_each(patches, maker, |maker, (index, patch)| maker.fill(centres, neighbours, index, patch));
+        let fill = if self.is_paired { PatchMaker::fill_view } else { PatchMaker::fill };
+        for_each(patches, maker, |maker, (index, patch)| fill(maker, centres, neighbours, index, patch));
         Ok(())
     }
 }

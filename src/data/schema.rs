@@ -83,6 +83,8 @@ pub(crate) struct ArraySpec {
 pub(crate) struct Schema {
     /// What the samples are called.
     pub(crate) samples: &'static str,
+    /// Whether samples `2i` and `2i + 1` must be views of one place.
+    pub(crate) is_paired: bool,
     /// The input first.
     pub(crate) arrays: Vec<ArraySpec>,
 }

@@ -46,6 +46,11 @@ impl Element {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
+    /// A printed `value` as this type would hold it, if it is single precision.
+    pub(crate) fn rounded(self, value: f64) -> f64 {
+        if self == Self::F32 { f64::from(value as f32) } else { value }
+    }
+
     /// The one element that `bytes` starts with.
     #[inline]
     pub(crate) fn decode(self, bytes: &[u8], big_endian: bool) -> f64 {

@@ -68,19 +68,18 @@ impl NpyFile {
 
     /// From the first of its `length` bytes.
     pub(super) fn from_start(path: &Path, start: &[u8], length: u64, storage: Storage) -> Result<Self> {
-        let header = parse_header(start).map_err(|problem| Error::file(path, problem))?;
-        let data_start = header_end(start).unwrap_or_default() as u64;
+        let (header, data_start) = parse_header(start).map_err(|problem| Error::file(path, problem))?;
         let length = length.max(data_start);
-
-        let unsupported = || {
-            let problem = format!("it holds the type {}, not plain numbers", header.dtype().descr());
-            Error::file(path, format_args!("{problem}; convert it with .astype(\"float32\")"))
-        };
-        let DType::Plain(stored) = header.dtype() else { return Err(unsupported()) };
-        let is_stored = |(letter, element): &&(TypeChar, Element)| {
-            *letter == stored.type_char() && element.size() as u64 == stored.size_field()
-        };
-        let element = TYPES.iter().find(is_stored).ok_or_else(unsupported)?.1;
+        let (element, big_endian) = element(&header.dtype()).ok_or_else(|| {
+            let found = match header.dtype() {
+                DType::Record(_) => "records".into(),
+                other => format!("the type {}", other.descr()),
+            };
+            Error::file(
+                path,
+                format_args!("it holds {found}, not plain numbers; convert it with .astype(\"float32\")"),
+            )
+        })?;
         let promised = header.shape().iter().product::<u64>() * element.size() as u64;
         if promised > length - data_start {
             return Err(super::cut_off(path, promised, length - data_start));
@@ -92,7 +91,7 @@ impl NpyFile {
             path: path.into(),
             shape: header.shape().iter().map(|&axis| axis as usize).collect(),
             element,
-            big_endian: stored.endianness() == Endianness::Big,
+            big_endian,
             fortran_order: header.order() == Order::Fortran,
             data_start,
             storage,
@@ -159,8 +158,18 @@ fn header_end(start: &[u8]) -> Option<usize> {
     }
 }
 
-/// Guards npyz, which allocates what a header claims and multiplies its shape unchecked.
-fn parse_header(start: &[u8]) -> Result<NpyHeader, String> {
+/// With whether it is big-endian, if the type is a plain number.
+pub(super) fn element(dtype: &DType) -> Option<(Element, bool)> {
+    let DType::Plain(stored) = dtype else { return None };
+    let is_stored = |(letter, element): &&(TypeChar, Element)| {
+        *letter == stored.type_char() && element.size() as u64 == stored.size_field()
+    };
+    Some((TYPES.iter().find(is_stored)?.1, stored.endianness() == Endianness::Big))
+}
+
+/// With where the data starts. It guards npyz, which allocates what a header claims, multiplies its shape
+/// unchecked, and takes exponential time over nested brackets.
+pub(super) fn parse_header(start: &[u8]) -> Result<(NpyHeader, u64), String> {
     if start.starts_with(b"PK") {
         return Err("this is an .npz archive; save the one array with numpy.save".into());
     }
@@ -169,16 +178,27 @@ fn parse_header(start: &[u8]) -> Result<NpyHeader, String> {
     }
     let text = header_end(start).and_then(|end| start.get(..end));
     let text = text.ok_or("the .npy header is cut off or damaged; copy or export the file again")?;
-    let numbers = text[10..].split(|byte| !byte.is_ascii_digit());
+    // Between quotes, digits belong to names and types.
+    let unquoted = text[10..].split(|byte| b"'\"".contains(byte)).step_by(2);
+    let numbers = unquoted.flat_map(|part| part.split(|byte| !byte.is_ascii_digit()));
     let value =
         |digits: &[u8]| digits.iter().fold(0.0, |value, digit| value * 10.0 + f64::from(digit - b'0'));
     if numbers.map(|digits| value(digits).max(1.0)).product::<f64>() > 1e18 {
         return Err("the .npy header promises more than an exabyte; the file is damaged".into());
     }
-    if text.iter().filter(|byte| b"([{".contains(byte)).count() > 8 {
-        return Err("it holds records, not plain numbers; convert it with .astype(\"float32\")".into());
+    let mut depths = text[10..].iter().scan(0, |depth, byte| {
+        *depth += i32::from(b"([{".contains(byte)) - i32::from(b")]}".contains(byte));
+        Some(*depth)
+    });
+    if depths.any(|depth| !(0..=4).contains(&depth)) {
+        return Err("it holds nested records, not plain numbers; convert it with .astype(\"float32\")".into());
     }
-    NpyHeader::from_reader(text).map_err(|error| format!("the .npy header is damaged: {error}"))
+    let header =
+        NpyHeader::from_reader(text).map_err(|error| format!("the .npy header is damaged: {error}"))?;
+    match header.shape().iter().map(|&axis| axis.max(1) as f64).product::<f64>() > 1e18 {
+        true => Err("the .npy header promises more than an exabyte; the file is damaged".into()),
+        false => Ok((header, text.len() as u64)),
+    }
 }
 
 /// Reads elements by their position in the file.
@@ -251,21 +271,24 @@ pub(crate) fn create(
             "it exists and is not an .npy file, so it is left as it is; name another output",
         ));
     }
+    let mut file = AtomicFile::create(path)?;
+    file.append(&header(element, shape, fortran_order))?;
+    Ok(file)
+}
+
+/// For elements in this machine's byte order.
+pub(super) fn header(element: Element, shape: &[usize], fortran_order: bool) -> Vec<u8> {
     let letter = TYPES.iter().find(|(_, known)| *known == element).expect("a NumPy type").0.to_str();
     let order = if element.size() == 1 { "|" } else { Endianness::of_machine().to_str() };
     let axes: String = shape.iter().map(|axis| format!("{axis}, ")).collect();
-    let fortran_order = if fortran_order { "True" } else { "False" };
-    let size = element.size();
+    let (fortran_order, size) = (if fortran_order { "True" } else { "False" }, element.size());
     let text = format!(
         "{{'descr': '{order}{letter}{size}', 'fortran_order': {fortran_order}, 'shape': ({axes}), }}"
     );
     // The data starts on a multiple of 64 bytes.
     let width = (text.len() + 11).next_multiple_of(64) - 11;
-    let mut file = AtomicFile::create(path)?;
-    file.append(b"\x93NUMPY\x01\x00")?;
-    file.append(&(width as u16 + 1).to_le_bytes())?;
-    file.append(format!("{text:width$}\n").as_bytes())?;
-    Ok(file)
+    [b"\x93NUMPY\x01\x00", &(width as u16 + 1).to_le_bytes()[..], format!("{text:width$}\n").as_bytes()]
+        .concat()
 }
 
 #[cfg(test)]

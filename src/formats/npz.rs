@@ -5,10 +5,13 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
-use zip::{CompressionMethod, ZipArchive};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::BUFFER_BYTES;
-use super::npy::{HEADER_BYTES, NpyFile, Storage};
+use super::atomic::AtomicFile;
+use super::element::Element;
+use super::npy::{self, HEADER_BYTES, NpyFile, Storage};
 use crate::error::{Error, Result};
 use crate::size::KIB;
 
@@ -77,4 +80,22 @@ pub(super) fn unpack(path: &Path, index: usize) -> Result<Result<u64, TempPath>>
             (_, Ok(_)) => {}
         }
     }
+}
+
+/// Each array is its name, type, shape and bytes.
+pub(crate) fn write(mut file: AtomicFile, arrays: &[(&str, Element, &[usize], &[u8])]) -> Result<()> {
+    let path = file.path().to_path_buf();
+    let mut write = || -> io::Result<()> {
+        let mut archive = ZipWriter::new(file.stream());
+        for (name, element, shape, bytes) in arrays {
+            let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+            archive.start_file(format!("{name}.npy"), options.large_file(bytes.len() >= 1 << 31))?;
+            archive
+                .write_all(&npy::header(*element, shape, false))
+                .and_then(|()| archive.write_all(bytes))?;
+        }
+        Ok(archive.finish().map(drop)?)
+    };
+    write().map_err(Error::writing(&path))?;
+    file.commit()
 }

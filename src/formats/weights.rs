@@ -82,6 +82,11 @@ impl WeightsFile {
         self.metadata.offset_keys()
     }
 
+    /// As the file names it, in lower case.
+    pub(crate) fn element(&self, name: &str) -> Option<String> {
+        self.metadata.info(name).map(|info| format!("{:?}", info.dtype).to_lowercase())
+    }
+
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
         self.metadata.info(name).map(|info| &info.shape[..])
     }

@@ -124,6 +124,22 @@ fn strategies_agree_in_loss_gradients_and_statistics() {
 }
 
 #[test]
+fn the_contrastive_loss_is_exact_in_chunks_that_part_a_pair() {
+    let text = "model = { hidden = 20, loss = \"contrastive\", temperature = 0.1 }\noptimizer.kind = \"sgd\"";
+    let config = RunConfig::read(Settings::from_text(Path::new("case"), text).unwrap()).unwrap();
+    let step = |plan| {
+        let trace = train(&config, &[10, 33, 4], plan, 1);
+        (trace.losses, trace.gradients.into_iter().flat_map(|(_, gradient)| gradient).collect::<Vec<_>>())
+    };
+    let expected = step(Plan::lean(Strategy::Plain, 10, 2));
+    assert!(expected.1.iter().any(|&slope| slope != 0.0));
+    for (plan, (loss, gradients)) in chunked_plans(&config, 10).map(|plan| (plan, step(plan))) {
+        assert_close(&loss, &expected.0, 1e-6, &format!("loss, {plan}"));
+        assert_close(&gradients, &expected.1, 1e-4, &format!("gradients, {plan}"));
+    }
+}
+
+#[test]
 fn strategies_agree_over_twenty_sgd_steps() {
     for (config, shape) in cases() {
         let expected = train(&config, &shape, Plan::lean(Strategy::Plain, units(&config, &shape), 2), 20);

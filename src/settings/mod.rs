@@ -62,6 +62,12 @@ impl Settings {
         Ok(())
     }
 
+    /// As if it were typed as a list.
+    pub(crate) fn set_paths(&mut self, key: &str, paths: &[PathBuf]) {
+        let value = Value::Array(paths.iter().map(|path| path.to_string_lossy().as_ref().into()).collect());
+        self.insert(Entry { key: key.into(), value, typed: None, origin: "the command's files".into() });
+    }
+
     /// Lets every setting of `other` beat this one's.
     pub(crate) fn overlay(&mut self, other: Self) {
         other.entries.into_iter().for_each(|entry| self.insert(entry));

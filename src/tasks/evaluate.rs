@@ -1,4 +1,4 @@
-//! `leanburn evaluate`: IoU on labelled tiles, else the loss in eval mode.
+//! `leanburn evaluate`: IoU on labelled tiles, match recall on a 3DMatch scene, else the loss in eval mode.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::infer::Evaluator;
+use super::scene::{self, POSES_FILE, Recalls};
 use super::segment::Classifier;
 use crate::cloud::{NO_CLASS, Tile, TileSurvey};
 use crate::data::{Blocks, Preparation, check_labelled, listing_bytes};
@@ -32,6 +33,7 @@ pub(crate) struct Evaluation {
 pub(crate) enum Score {
     Loss { loss: f64, samples: usize },
     Classes(Overlaps),
+    Scene(Recalls),
 }
 
 /// IoU and accuracy count the points whose true class the model knows.
@@ -54,11 +56,17 @@ pub(crate) struct Overlaps {
 pub(crate) fn evaluate(
     mut config: RunConfig,
     data: Vec<PathBuf>,
+    keypoints: usize,
     watcher: &mut dyn Watcher,
 ) -> Result<Evaluation> {
     let (start, first) = (Instant::now(), data[0].clone());
+    let scene = data.iter().find(|path| path.join(POSES_FILE).exists()).cloned();
+    if let Some(scene) = scene.as_ref().filter(|_| data.len() > 1) {
+        return Err(Error::file(scene, "a scene is scored by itself; name no other --data beside it"));
+    }
     config.data.path = Some(data);
     let score = match (&config.data.preparation, config.data.scan_files()?) {
+        _ if scene.is_some() => Score::Scene(scene::recalls(&config, &first, keypoints, watcher)?),
         (Preparation::Blocks(blocks), Some(files)) => {
             Score::Classes(overlaps(&config, blocks, files, watcher)?)
         }
@@ -90,7 +98,7 @@ fn overlaps(
         );
         return Err(Error::file(&surveys[0].file.path, problem));
     }
-    let is_las = surveys.iter().all(|survey| survey.facts.is_las);
+    let is_las = surveys.iter().all(|survey| survey.facts.is_las());
     let classes: BTreeSet<_> = surveys.iter().flat_map(|survey| survey.classes.keys()).chain(codes).collect();
     let listing: usize = surveys
         .iter()

@@ -1,11 +1,11 @@
 //! `leanburn infer`: an array through a model in eval mode, a chunk at a time.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::ArrayReport;
-use crate::data::{Arrays, Batch, Slab, Source};
+use crate::data::{Arrays, Batch, Preparation, Slab, Source};
 use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::npy;
@@ -18,8 +18,13 @@ use crate::size::{Bytes, FLOAT};
 use crate::train::{CONFIG_FILE, RunConfig, WEIGHTS_FILE, Watcher, Workload};
 
 /// The config of `model`, a run folder or a weights file. Later layers win: the run's budget, `file`,
-/// what the weights carry, then `overrides`.
-pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Settings) -> Result<RunConfig> {
+/// what the weights carry, then `overrides`. If none gives the size of a patch, it is the one that suits `scans`.
+pub(crate) fn model_config(
+    model: &Path,
+    file: Option<Settings>,
+    overrides: Settings,
+    scans: &[PathBuf],
+) -> Result<RunConfig> {
     if overrides.has("model.weights") {
         return Err(overrides
             .refuse("model.weights", "the weights are the command's first argument; name them there"));
@@ -40,7 +45,11 @@ pub(crate) fn model_config(model: &Path, file: Option<Settings>, overrides: Sett
         .map(|run| run.only(&["memory.budget"]));
     let mut settings = Settings::default();
     [budget, file, carried, Some(overrides)].into_iter().flatten().for_each(|layer| settings.overlay(layer));
-    let mut config = RunConfig::read(settings)?;
+    let mut config = RunConfig::read(settings.clone())?;
+    if !scans.is_empty() && matches!(config.data.preparation, Preparation::Patches(_)) {
+        settings.set_paths("data.path", scans);
+        config = RunConfig::read_for_data(settings)?;
+    }
     config.model.weights = Some(weights);
     Ok(config)
 }

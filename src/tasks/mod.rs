@@ -1,12 +1,17 @@
 //! What the commands do, besides training. Each returns a report and prints nothing.
 
 pub(crate) mod bench;
+pub(crate) mod describe;
 pub(crate) mod evaluate;
 pub(crate) mod infer;
+pub(crate) mod info;
 pub(crate) mod init;
+mod matching;
 pub(crate) mod max;
 pub(crate) mod patches;
+pub(crate) mod register;
 pub(crate) mod sample;
+pub(crate) mod scene;
 pub(crate) mod segment;
 pub(crate) mod summary;
 pub(crate) mod window_count;

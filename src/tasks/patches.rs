@@ -25,9 +25,8 @@ pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path)
             config.model.kind
         )));
     };
-    let files = data
-        .scan_files()?
-        .ok_or_else(|| Error::file(scan, "expected scans, found arrays; name a PLY, LAS or LAZ file"))?;
+    let files =
+        data.scan_files()?.ok_or_else(|| Error::file(scan, "expected scans, found arrays; name a scan"))?;
     let mut scans = Scans::survey(files, geometry, config.seed, count)?;
     let memory = MemoryConfig { budget: config.memory.budget, strategy: Some(Strategy::Fused), chunk: None };
     let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;

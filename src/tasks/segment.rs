@@ -55,7 +55,7 @@ impl<'a> Classifier<'a> {
         spare: usize,
     ) -> Result<Self> {
         surveys.iter().try_for_each(|survey| blocks.check_features(survey))?;
-        if surveys.iter().any(|survey| survey.facts.is_las) && blocks.vocabulary.classes.contains(&0) {
+        if surveys.iter().any(|survey| survey.facts.is_las()) && blocks.vocabulary.classes.contains(&0) {
             log::warn!(
                 "this model has a class 0, so it was not trained on LAS, and its codes mean other things there"
             );
@@ -152,7 +152,7 @@ pub(crate) fn segment(
                 .iter()
                 .zip(&labels)
                 .for_each(|(point, &label)| classes[point.index as usize] = codes[usize::from(label)]);
-            (classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las).to_png()))
+            (classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las()).to_png()))
         })
     })?;
     let drawn = drawn.transpose()?;
@@ -163,7 +163,7 @@ pub(crate) fn segment(
     Ok(Segmented {
         points: classes.len(),
         classes: counts,
-        is_las: facts.is_las,
+        is_las: facts.is_las(),
         seconds: start.elapsed().as_secs_f64(),
         peak_rss_bytes: process::peak_rss(),
         out: out.into(),

@@ -1,6 +1,6 @@
 //! A run's settings: each component's own, assembled.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use burn::tensor::Device;
 use serde::Serialize;
@@ -10,12 +10,13 @@ use crate::data::{DataConfig, Preparation, Source, Synthetic, Values};
 use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
-use crate::models::state::carried_settings;
 use crate::models::{ModelConfig, Work};
 use crate::settings::Settings;
 use crate::size::grouped;
 
 pub(super) const MOST_STEPS: usize = 10_000_000;
+/// All are compared with all.
+const MOST_VIEWS: usize = 1 << 16;
 const MOST_THREADS: usize = 4096;
 /// In one batch. It keeps every predicted size within 64 bits.
 const MOST_VALUES: usize = 1 << 38;
@@ -112,30 +113,6 @@ impl RunConfig {
         settings.finish().map(|()| config)
     }
 
-    /// As [`read`](Self::read). Classes and features that are not set are those of `model.weights`, or else
-    /// all that the tiles have.
-    pub(crate) fn read_for_data(settings: Settings) -> Result<Self> {
-        const KEYS: [&str; 2] = ["model.classes", "model.features"];
-        let config = Self::read(settings.clone())?;
-        if !matches!(config.data.preparation, Preparation::Blocks(_))
-            || KEYS.iter().all(|key| settings.has(key))
-        {
-            return Ok(config);
-        }
-        let mut found = match config.model.weights.as_deref().map(carried_settings).transpose()?.flatten() {
-            Some(carried) => carried.only(&KEYS),
-            None => match config.data.vocabulary(!settings.has(KEYS[0]))? {
-                Some(vocabulary) => {
-                    let text = format!("[model]\n{}", toml::to_string(&vocabulary).expect("plain data"));
-                    Settings::from_text(Path::new("what data.path holds"), &text)?
-                }
-                None => return Ok(config),
-            },
-        };
-        found.overlay(settings);
-        Self::read(found)
-    }
-
     pub(crate) fn device(&self) -> Device {
         Device::flex()
     }
@@ -169,6 +146,12 @@ impl RunConfig {
         {
             return Err(Error::Usage(format!(
                 "{key}: {batch} samples of {sample:?} are over 2^38 values; use a smaller batch"
+            )));
+        }
+        if architecture.schema(work).is_paired && (batch % 2 == 1 || !(4..=MOST_VIEWS).contains(&batch)) {
+            return Err(Error::Usage(format!(
+                "{key}: the contrastive loss takes two views of each place; expected an even batch from 4 to {}, found {batch}",
+                grouped(MOST_VIEWS)
             )));
         }
         if work == Work::Train

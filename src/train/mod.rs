@@ -2,6 +2,7 @@
 
 mod config;
 mod curve;
+mod fitted;
 mod optimizer;
 pub(crate) mod presets;
 mod run_folder;

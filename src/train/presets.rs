@@ -5,13 +5,14 @@ use std::path::Path;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
-const PRESETS: [(&str, &str); 6] = [
+const PRESETS: [(&str, &str); 7] = [
     ("pointcloud.toml", include_str!("../../configs/pointcloud.toml")),
     ("pointcloud-full.toml", include_str!("../../configs/pointcloud-full.toml")),
     ("voxel.toml", include_str!("../../configs/voxel.toml")),
     ("lidar.toml", include_str!("../../configs/lidar.toml")),
     ("lidar-hd.toml", include_str!("../../configs/lidar-hd.toml")),
     ("gan.toml", include_str!("../../configs/gan.toml")),
+    ("descriptors.toml", include_str!("../../configs/descriptors.toml")),
 ];
 
 /// The file name and text of the preset called `name`, with or without `.toml`.

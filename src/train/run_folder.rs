@@ -13,7 +13,8 @@ pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 const METRICS_FILE: &str = "metrics.jsonl";
 /// Each save also leaves a copy in a folder of this stem, since a GAN is judged by eye.
 const SAMPLES_FILE: &str = "samples.png";
-const PICTURES: [&str; 5] = [SAMPLES_FILE, "loss.svg", "reconstructions.svg", "grids.png", "blocks.png"];
+const PICTURES: [&str; 6] =
+    [SAMPLES_FILE, "loss.svg", "reconstructions.svg", "grids.png", "blocks.png", "similarities.png"];
 /// The first line of `config.toml`, which carries the folder's format version.
 const BANNER: &str = "# leanburn run folder, format 1. Training from this file repeats the run.";
 

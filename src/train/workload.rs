@@ -9,7 +9,7 @@ use crate::memory::ledger::{Block, Forecast, Kind, LayerUse, Ledger};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::{Job, Pace};
 use crate::memory::{process, stock};
-use crate::models::{Objective, Work};
+use crate::models::{Objective, Part, Work};
 use crate::size::{FLOAT, KIB};
 
 /// A kept chunk's tensor handle, and the rounding of its block.
@@ -39,9 +39,8 @@ impl<'a> Workload<'a> {
             held_bytes: 0,
         };
         let (ledger, architecture) = (Ledger::new(""), &config.model.architecture);
-        for loss in architecture.objectives().iter().flat_map(|objective| objective.losses) {
-            blank.one_sample(&ledger, Work::Train, loss, &architecture.schema(Work::Train).smallest_shapes());
-        }
+        let whole = Work::Infer(Part::Whole);
+        blank.one_sample(&ledger, whole, &architecture.schema(whole).smallest_shapes());
         let layers = ledger.forecast().layers;
         Self {
             largest_layer: layers.iter().map(|layer| layer.parameters).max().unwrap_or(0),
@@ -62,22 +61,15 @@ impl<'a> Workload<'a> {
 
     /// Of one sample's output, with channels last.
     pub(crate) fn output_shape(&self) -> Vec<usize> {
-        self.one_sample(&Ledger::new(""), self.work, "", self.source.shapes())
+        self.one_sample(&Ledger::new(""), self.work, self.source.shapes())
     }
 
     /// Enters the layers that `work` runs, and returns the shape of what the last one makes of a sample.
-    fn one_sample(
-        &self,
-        ledger: &Ledger,
-        work: Work,
-        loss: &'static str,
-        shapes: &[Vec<usize>],
-    ) -> Vec<usize> {
+    fn one_sample(&self, ledger: &Ledger, work: Work, shapes: &[Vec<usize>]) -> Vec<usize> {
         let architecture = &self.config.model.architecture;
         let slices = architecture.slices(&shapes[0]);
         let split = Split { samples: 1, slices, chunk: slices, is_whole: true };
         let mut pass = PaperPass::new(ledger, &Plan::lean(Strategy::Plain, slices, 1), false);
-        pass.loss = loss;
         let batch = PaperBatch { ledger, shapes, split, filling: 0, kept: None };
         let (Ok(output) | Err(output)) = architecture.rehearse(&mut pass, work, &batch);
         output.shape[1..].into()

@@ -52,7 +52,7 @@ fn bad_data_is_refused_by_name_before_anything_is_written() {
     let (sandbox, mut values) = (Sandbox::new(), noise(0, 6 * 8 * 4));
     sandbox.save("good.npy", "<f4", &[6, 8, 4], &values);
     sandbox.save("wide.npy", "<f4", &[6, 4, 8], &values);
-    sandbox.save("flat.npy", "<f4", &[48, 4], &values);
+    sandbox.save("flat.npy", "<f4", &[96, 2], &values);
     sandbox.save("longer.npy", "<f4", &[3, 16, 4], &values);
     sandbox.save("none.npy", "<f4", &[0, 8, 4], &[]);
     sandbox.write("cut.npy", &sandbox.read("good.npy")[..500]);
@@ -67,12 +67,12 @@ fn bad_data_is_refused_by_name_before_anything_is_written() {
         ("absent.ply", &["absent.ply", "no such file"][..]),
         ("empty.ply", &["empty.ply", "empty"]),
         ("scans", &["z.ply", "cut off"]),
-        ("texts", &["texts", "no .ply, .las"]),
-        ("texts/readme.txt", &["readme.txt", "not a PLY"]),
+        ("texts", &["texts", "no scan"]),
+        ("texts/readme.txt", &["readme.txt", "no table of points"]),
         ("sparse.ply", &["sparse.ply", "data.radius = 0.5"]),
         ("cut.npy", &["cut.npy", "cut off"]),
         ("wide.npy", &["wide.npy", "[6, 4, 8]", "[patches, points, 4]"]),
-        ("flat.npy", &["flat.npy", "[48, 4]"]),
+        ("flat.npy", &["flat.npy", "[96, 2]"]),
         ("none.npy", &["none.npy", "at least one"]),
         ("nan.npy", &["nan.npy", "NaN at [5, 2, 1]"]),
         ("[good.npy,longer.npy]", &["longer.npy", "[8, 4], as in good.npy"]),

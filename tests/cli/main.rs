@@ -4,6 +4,7 @@ mod arrays;
 mod bad_input;
 mod gan;
 mod lidar;
+mod matching;
 #[cfg(target_os = "linux")]
 mod memory;
 mod pytorch;

@@ -38,6 +38,7 @@ fn the_predicted_peak_is_within_a_tenth_of_the_measured_one_and_never_under() {
             "--input 9,300,4 --set threads=3 --set model.hidden=2000 --set model.grid=7 --set optimizer.kind=sgd",
             "--input 3,100,4 --set threads=1 --set model.hidden=40 --set model.grid=50 --set optimizer.amsgrad=true",
             "--input 2,200,4 --set threads=64",
+            "--input 1200,8,4 --set threads=2 --set model.hidden=64 --set model.loss=contrastive",
             "--input 40,700,4 --set threads=2 --inference",
         ] {
             let line = format!(
@@ -132,7 +133,7 @@ fn tiles_and_grids_stay_within_the_smallest_budget() {
 }
 
 /// Asks for the smallest budget of a command, and checks that it works and that a MiB less does not.
-fn within_smallest_budget(sandbox: &Sandbox, line: &str) -> (u64, serde_json::Value, String) {
+pub fn within_smallest_budget(sandbox: &Sandbox, line: &str) -> (u64, serde_json::Value, String) {
     let needed = sandbox.refused(&format!("{line} --set memory.budget=1MiB"), &["memory.budget is 1 MiB"])["needed_bytes"].as_u64().unwrap();
     sandbox.refused(&format!("{line} --set memory.budget={}", needed - MIB), &["smallest budget"]);
     let (report, notes) = sandbox.expect(0, &format!("{line} --set memory.budget={needed}"));

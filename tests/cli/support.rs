@@ -6,7 +6,7 @@ use serde_json::Value;
 pub const MIB: u64 = 1 << 20;
 /// A model and patches that train in milliseconds.
 pub const TINY: &str = "--config pointcloud.toml --set model.hidden=16 --set model.grid=3 --set data.points=16 \
-                        --set data.voxel=0.2 --set train.batch=4 --set train.steps=2";
+                        --set data.radius=0.5 --set data.voxel=0.2 --set train.batch=4 --set train.steps=2";
 
 /// An empty working directory. Commands are split at spaces.
 pub struct Sandbox(tempfile::TempDir);

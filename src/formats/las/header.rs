@@ -65,6 +65,9 @@ pub(super) fn read_at(input: &mut (impl Read + Seek), start: u64, len: usize) ->
 
 impl Header {
     pub(super) fn read(input: &mut (impl Read + Seek), length: u64) -> io::Result<Self> {
+        if read_at(input, 0, 4)? != super::SIGNATURE {
+            return Err(invalid("this is not a LAS file: it does not start with `LASF`"));
+        }
         let start = read_at(input, 0, HEADER_BYTES[0])?;
         let ([major, minor], len) = (field(&start, 24), usize::from(u16::from_le_bytes(field(&start, 94))));
         let Some(&least) = HEADER_BYTES.get(usize::from(minor)).filter(|_| major == 1) else {

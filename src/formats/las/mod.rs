@@ -4,7 +4,7 @@ mod header;
 mod points;
 mod relabel;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use std::io::{self, ErrorKind, Read, Seek};
 use std::path::Path;
@@ -51,7 +51,7 @@ pub(super) fn read(
             ..Precision::default()
         },
         doubt: has_strays.then_some("some points lie outside the bounds in its header, so it may be damaged"),
-        is_las: true,
+        fields: header.fields(),
         largest_class: header.class_field().1.into(),
         reading_bytes,
         compressing_bytes: points::codec_bytes(&header, None),
@@ -60,6 +60,27 @@ pub(super) fn read(
 }
 
 impl Header {
+    fn fields(&self) -> Vec<String> {
+        let (is, always) = (
+            |formats: &[u8]| formats.contains(&self.format),
+            "x y z intensity return_number number_of_returns flags classification scan_angle user_data point_source_id",
+        );
+        let others = [
+            ("gps_time", !is(&[0, 2])),
+            ("red green blue", is(&[2, 3, 5, 7, 8, 10])),
+            ("nir", is(&[8, 10])),
+            ("wave_packet", is(&[4, 5, 9, 10])),
+            ("extra_bytes", self.extra_bytes() > 0),
+        ];
+        [(always, true)]
+            .iter()
+            .chain(&others)
+            .filter(|(_, has)| *has)
+            .flat_map(|(names, _)| names.split(' '))
+            .map(String::from)
+            .collect()
+    }
+
     fn point(&self, record: &[u8]) -> Point {
         let coordinate = |axis: usize| {
             f64::from(i32::from_le_bytes(field(record, 4 * axis))) * self.scale[axis] + self.offset[axis]

@@ -86,6 +86,13 @@ impl Folder {
     }
 }
 
+/// For fuzzing.
+pub(in crate::formats) fn seeds() -> [(&'static str, Vec<u8>); 4] {
+    let [old, new] = [(2, 3), (4, 8)].map(|(minor, format)| las(minor, format, &[2; 5]));
+    let packed = |bytes| Folder::with("a.las", bytes).relabel("a.las", "b.laz", &[2; 5]).unwrap();
+    [("a.laz", packed(&old)), ("b.laz", packed(&new)), ("a.las", old), ("b.las", new)]
+}
+
 fn versions_and_formats() -> impl Iterator<Item = (u8, usize)> {
     (0..).zip([1, 1, 3, 5, 10]).flat_map(|(minor, last)| (0..=last).map(move |format| (minor, format)))
 }

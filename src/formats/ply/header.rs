@@ -34,16 +34,10 @@ pub(super) struct Table {
 impl Table {
     /// Where the scalar properties of these names stand.
     pub(super) fn find(&self, names: [&str; 3]) -> Option<[usize; 3]> {
-        let place = |name| self.find_any(&[name]);
-        Some([place(names[0])?, place(names[1])?, place(names[2])?])
-    }
-
-    /// Where the scalar property of the first of these names stands.
-    pub(super) fn find_any(&self, names: &[&str]) -> Option<usize> {
-        let place = |name: &&str| {
-            self.properties.iter().position(|property| property.name == *name && property.length.is_none())
+        let place = |name| {
+            self.properties.iter().position(|property| property.name == name && property.length.is_none())
         };
-        names.iter().find_map(place)
+        Some([place(names[0])?, place(names[1])?, place(names[2])?])
     }
 
     /// Of a binary record whose lists are all empty.
@@ -80,10 +74,7 @@ pub(super) fn read(input: &mut dyn BufRead) -> Result<Header, String> {
         let text = String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').to_ascii_lowercase();
         let words: Vec<_> = text.split_whitespace().collect();
         if number == 1 && words != ["ply"] {
-            return Err(
-                "this is not a PLY file: its first line is not `ply`; export the scan as PLY, LAS or LAZ"
-                    .into(),
-            );
+            return Err("this is not a PLY file: its first line is not `ply`; copy or export it again".into());
         }
         if !line.ends_with(&[newline]) && words != ["end_header"] {
             break;

@@ -10,27 +10,13 @@ use std::io::{self, BufRead};
 use std::path::Path;
 
 use super::element::Element;
-use super::scan::{Attributes, Facts, MOST_CLASS, Point, Precision};
+use super::scan::fields::Picker;
+use super::scan::text::Digits;
+use super::scan::{Facts, MOST_CLASS, Point, Precision};
 use crate::error::{Error, Result};
 use header::{Encoding, Header, Table};
-use records::{Digits, Records};
+use records::Records;
 pub(super) use relabel::relabel;
-
-// As CGAL, PDAL, CloudCompare and the common datasets name them, in lower case.
-const CLASS: [&str; 7] = [
-    "label",
-    "class",
-    "classification",
-    "scalar_label",
-    "scalar_class",
-    "scalar_classification",
-    "sem_class",
-];
-const INTENSITY: [&str; 3] = ["intensity", "scalar_intensity", "reflectance"];
-const RETURNS: [[&str; 4]; 2] = [
-    ["return_number", "returnnumber", "scalar_return_number", "scalar_returnnumber"],
-    ["number_of_returns", "numberofreturns", "scalar_number_of_returns", "scalar_numberofreturns"],
-];
 
 /// Reads all tables, so that a cut anywhere is found. The caller counts the points.
 pub(super) fn read(
@@ -40,10 +26,8 @@ pub(super) fn read(
     visit: &mut dyn FnMut(Point),
 ) -> Result<Facts> {
     let header = header::read(input).map_err(|problem| Error::file(path, problem))?;
-    let (vertices, position) = vertices(path, &header)?;
-    let (class, intensity) = (vertices.find_any(&CLASS), vertices.find_any(&INTENSITY));
-    let returns = RETURNS.map(|names| vertices.find_any(&names));
-    let normal = vertices.find(["nx", "ny", "nz"]).or(vertices.find(["normal_x", "normal_y", "normal_z"]));
+    let (vertices, picker) = vertices(path, &header)?;
+    let (position, class) = (picker.position(), picker.class());
     check_length(path, &header, length.saturating_sub(header.bytes))?;
 
     let mut records = Records::new(input, &header);
@@ -56,13 +40,7 @@ pub(super) fn read(
             records.next(table).map_err(|error| bad_record(path, table, row, &error))?;
             let pick = |places: [usize; 3]| places.map(|place| records.values[place]);
             if std::ptr::eq(table, vertices) {
-                let value = |place: Option<usize>| place.map(|place| records.values[place]);
-                let attributes = Attributes {
-                    class: value(class),
-                    intensity: value(intensity).unwrap_or(0.0) as f32,
-                    returns: returns.map(|place| value(place).unwrap_or(0.0) as u8),
-                };
-                visit(Point { position: pick(position), normal: normal.map_or([0.0; 3], pick), attributes });
+                visit(picker.point(|place| records.values[place]));
                 let printed = position.iter().filter_map(|&place| records.digits.get(place).copied());
                 finest = printed.chain(finest).reduce(Digits::finest);
             } else if let Some(camera) = camera {
@@ -70,9 +48,11 @@ pub(super) fn read(
             }
         }
     }
-    let precision = precision(position.map(|place| vertices.properties[place].element), finest);
+    let precision = Precision::of(position.map(|place| vertices.properties[place].element), finest);
     Ok(Facts {
         viewpoint,
+        has_normals: true,
+        fields: vertices.properties.iter().map(|property| property.name.clone()).collect(),
         precision,
         doubt: records.doubt().map_err(Error::reading(path))?,
         largest_class: match class.map(|class| vertices.properties[class].element) {
@@ -85,10 +65,19 @@ pub(super) fn read(
     })
 }
 
-/// With the places of x, y and z.
-fn vertices<'a>(path: &Path, header: &'a Header) -> Result<(&'a Table, [usize; 3])> {
+fn vertices<'a>(path: &Path, header: &'a Header) -> Result<(&'a Table, Picker)> {
     let vertices = header.tables.iter().find(|table| table.name == "vertex");
-    let found = vertices.and_then(|table| Some((table, table.find(["x", "y", "z"])?)));
+    let found = vertices.and_then(|table| {
+        Some((
+            table,
+            Picker::new(
+                table
+                    .properties
+                    .iter()
+                    .map(|property| if property.length.is_none() { &property.name[..] } else { "" }),
+            )?,
+        ))
+    });
     found
         .ok_or_else(|| Error::file(path, "the header has no `vertex` element with the properties x, y and z"))
 }
@@ -111,19 +100,4 @@ fn bad_record(path: &Path, table: &Table, row: u64, error: &io::Error) -> Error 
         _ => error.to_string(),
     };
     Error::file(path, format_args!("{problem}; copy or export it again"))
-}
-
-/// That of the coarsest axis's type and, in a text file, of the most finely printed coordinates.
-fn precision(elements: [Element; 3], printed: Option<Digits>) -> Precision {
-    let binary = elements.map(|element| match element {
-        Element::F16 => f64::from(half::f16::EPSILON),
-        Element::F32 => f64::from(f32::EPSILON),
-        _ => f64::EPSILON,
-    });
-    let whole = if elements.iter().all(|element| element.is_float()) { 0.0 } else { 1.0 };
-    Precision {
-        absolute: printed.map_or(0.0, |digits| 10f64.powi(digits.last)).max(whole),
-        binary: binary.into_iter().fold(0.0, f64::max),
-        decimal: printed.map_or(0.0, |digits| 10f64.powi(1 - digits.significant)),
-    }
 }

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, ErrorKind, Read};
 
 use super::header::{Encoding, Header, Table};
 use crate::formats::element::Element;
+use crate::formats::scan::text::{Digits, number};
 use crate::size::MIB;
 
 const LONGEST_LINE: u64 = MIB as u64;
@@ -106,7 +107,7 @@ impl<'a> Records<'a> {
             if property.length.is_some() && value != 0.0 {
                 words.nth(list_length(value)? - 1).ok_or_else(missing)?;
             }
-            self.values.push(if property.element == Element::F32 { f64::from(value as f32) } else { value });
+            self.values.push(property.element.rounded(value));
             self.digits.push(Digits::of(word));
         }
         match words.next() {
@@ -125,34 +126,4 @@ fn invalid(problem: String) -> io::Error {
 fn list_length(value: f64) -> io::Result<usize> {
     let is_count = value.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(&value);
     if is_count { Ok(value as usize) } else { Err(invalid(format!("a list has the length {value}"))) }
-}
-
-/// Microsoft's C library prints NaN as `-nan(ind)`, `1.#QNAN` or `-1.#IND`.
-fn number(word: &str) -> Option<f64> {
-    word.parse().ok().or_else(|| (word.contains("nan(") || word.contains("1.#")).then_some(f64::NAN))
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Digits {
-    /// The power of ten of the last one: -2 for `1.25`, and 1 for `4.48551e+06`.
-    pub(super) last: i32,
-    pub(super) significant: i32,
-}
-
-impl Digits {
-    fn of(word: &str) -> Self {
-        let (digits, exponent) = word.split_once(['e', 'E']).unwrap_or((word, "0"));
-        let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
-        let significant =
-            digits.bytes().filter(u8::is_ascii_digit).skip_while(|&digit| digit == b'0').count();
-        Self {
-            last: exponent.parse::<i32>().unwrap_or(0).saturating_sub(decimals as i32),
-            significant: significant as i32,
-        }
-    }
-
-    /// The finer of each.
-    pub(super) fn finest(self, other: Self) -> Self {
-        Self { last: self.last.min(other.last), significant: self.significant.max(other.significant) }
-    }
 }

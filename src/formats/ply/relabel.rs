@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::header::{self, Encoding, Table};
 use super::records::Records;
-use super::{CLASS, bad_record, vertices};
+use super::{bad_record, vertices};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::element::{Element, Number, with_element};
@@ -52,8 +52,8 @@ pub(in crate::formats) fn relabel(
     let seen = RefCell::new(Vec::new());
     let mut tee = Tee { input, seen: &seen };
     let header = header::read(&mut tee).map_err(|problem| Error::file(path, problem))?;
-    let (vertices, position) = vertices(path, &header)?;
-    let (class, mut text) = (vertices.find_any(&CLASS), seen.take());
+    let (vertices, picker) = vertices(path, &header)?;
+    let (position, class, mut text) = (picker.position(), picker.class(), seen.take());
     if class.is_none() {
         let end = text[..vertices.header_end].trim_ascii_end().len();
         let line = [NEW_PROPERTY.as_bytes(), &text[end..vertices.header_end]].concat();

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::formats::scan::{Facts, Point, ScanFile};
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<(Vec<Point>, Facts)> {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::with_suffix(".ply").unwrap();
     std::fs::write(&file, bytes).unwrap();
     let mut points = Vec::new();
     let facts = ScanFile::at(file.path()).read(|point| points.push(point))?;

@@ -168,7 +168,7 @@ impl Architecture for Config {
             Work::Infer(Part::Discriminator) => vec![images],
             Work::Infer(_) => vec![noise],
         };
-        Schema { samples: "images", arrays }
+        Schema { samples: "images", is_paired: false, arrays }
     }
 
     /// Packing the weights and summing their gradients takes about as long as 16 images.

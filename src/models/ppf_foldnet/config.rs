@@ -3,7 +3,7 @@
 use burn::tensor::Device;
 use serde::Serialize;
 
-use super::{PpfFoldNet, encoder, preview, rehearsal};
+use super::{PpfFoldNet, contrast, encoder, preview, rehearsal};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::cloud::FEATURES;
 use crate::data::{ArraySpec, Axis, MOST_POINTS, PaperBatch, Preparation, Schema, Values};
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
 use crate::models::{Architecture, Model, Pace, Part, Work};
-use crate::settings::Settings;
+use crate::settings::{Choice, Settings};
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Config {
@@ -21,6 +21,26 @@ pub(crate) struct Config {
     pub(super) grid: usize,
     /// Whether each fold ends in a ReLU.
     pub(super) final_relu: bool,
+    pub(super) loss: Loss,
+    /// Of the contrastive loss.
+    pub(super) temperature: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Loss {
+    /// Each patch against its reconstruction.
+    Chamfer,
+    /// Each view's codeword against all others in the batch. The decoder is not trained.
+    Contrastive,
+}
+
+impl Choice for Loss {
+    const ALL: &[Self] = &[Self::Chamfer, Self::Contrastive];
+
+    fn name(self) -> &'static str {
+        ["chamfer", "contrastive"][self as usize]
+    }
 }
 
 impl Config {
@@ -29,6 +49,12 @@ impl Config {
             hidden: settings.count("model.hidden", 1..=65_536)?.unwrap_or(512),
             grid: settings.count("model.grid", 1..=1024)?.unwrap_or(32),
             final_relu: settings.flag("model.final_relu")?.unwrap_or(false),
+            loss: settings.choice("model.loss")?.unwrap_or(Loss::Chamfer),
+            temperature: settings
+                .number("model.temperature", "a number from 0.001 to 100", |value| {
+                    (1e-3..=100.0).contains(&value)
+                })?
+                .unwrap_or(0.01),
         })
     }
 }
@@ -55,10 +81,11 @@ impl Architecture for Config {
     }
 
     /// Two points give even a batch of one patch a variance.
-    fn schema(&self, _: Work) -> Schema {
+    fn schema(&self, work: Work) -> Schema {
         let axes = vec![Axis::Free("points", 2..=MOST_POINTS), Axis::Fixed(FEATURES, None)];
         Schema {
             samples: "patches",
+            is_paired: self.loss == Loss::Contrastive && work.has_loss(),
             arrays: vec![ArraySpec { name: "patches", axes, values: Values::Finite }],
         }
     }
@@ -75,11 +102,18 @@ impl Architecture for Config {
     }
 
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {
-        rehearsal::rehearse(self, pass, work, batch.load(0, None))
+        if !self.schema(work).is_paired {
+            return rehearsal::rehearse(self, pass, work, batch.load(0, None));
+        }
+        let _codewords = contrast::rehearse(batch);
+        rehearsal::rehearse(self, pass, Work::Infer(Part::Encoder), batch.load(0, None))
     }
 
     fn rehearse_preview(&self, plan: &Plan, batch: PaperBatch) {
         let _filling = batch.ledger.hold(Kind::Data, batch.filling);
+        if self.loss == Loss::Contrastive {
+            return contrast::rehearse_preview(self, plan, batch);
+        }
         preview::rehearse(self, batch.ledger, plan, [batch.split.samples, batch.shapes[0][0]]);
     }
 }

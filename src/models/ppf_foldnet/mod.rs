@@ -1,6 +1,7 @@
 //! PPF-FoldNet (Deng, Birdal and Ilic 2018): an autoencoder of patches of point-pair features.
 
 mod config;
+mod contrast;
 mod decoder;
 mod encoder;
 mod preview;
@@ -13,6 +14,7 @@ use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor, TensorData};
 pub(super) use config::Config;
+use config::Loss;
 use decoder::Decoder;
 use encoder::Encoder;
 
@@ -47,6 +49,9 @@ const CODE: usize = 512;
 pub struct PpfFoldNet {
     encoder: Encoder,
     decoder: Decoder,
+    /// Of the contrastive loss, if that is its loss.
+    #[module(skip)]
+    temperature: Option<f64>,
 }
 
 impl PpfFoldNet {
@@ -83,7 +88,11 @@ impl PpfFoldNet {
 
     fn new(config: &Config, seed: u64, device: &Device) -> Self {
         let start = Start { key: Key::new(seed, Purpose::Weights), device };
-        Self { encoder: Encoder::new(config, &start), decoder: Decoder::new(config, &start) }
+        Self {
+            encoder: Encoder::new(config, &start),
+            decoder: Decoder::new(config, &start),
+            temperature: (config.loss == Loss::Contrastive).then_some(config.temperature),
+        }
     }
 
     /// The sum of these patches' Chamfer distances to their reconstructions.
@@ -123,13 +132,26 @@ fn number(index: &str) -> usize {
 impl Model for PpfFoldNet {
     fn differentiate(&self, _objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome> {
         let split = Split { is_whole: strategy == Strategy::Plain, ..batch.split };
-        Ok(Chunks::declared(split, encoder::LEVELS.len()).sum(self, |model, samples, pass| {
+        let chunks = Chunks::declared(split, encoder::LEVELS.len());
+        if let Some(temperature) = self.temperature {
+            let codewords = |model: &Self, samples, pass: &mut Pass| {
+                model.encoder.forward(batch.load(samples)?, strategy, pass)
+            };
+            return Ok(chunks.outputs(self, codewords, |all| contrast::loss(all, temperature))?);
+        }
+        Ok(chunks.sum(self, |model, samples, pass| {
             Ok(model.summed_loss(batch.load(samples)?, strategy, pass)? / split.samples as f64)
         })?)
     }
 
     fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
         let split = batch.split;
+        if let Some(temperature) = self.temperature {
+            return Ok((
+                contrast::loss(contrast::codewords(self, batch, strategy)?, temperature).into_scalar(),
+                split.samples as f64,
+            ));
+        }
         let sum = chunk::evaluate(self, split, |model, samples, pass| {
             model.summed_loss(batch.load(samples)?, strategy, pass)
         })?;
@@ -152,7 +174,11 @@ impl Model for PpfFoldNet {
     }
 
     fn preview(&self, batch: Batch, _: &Preparation) -> Result<Preview> {
-        preview::preview(&self.valid(), batch)
+        if self.temperature.is_some() {
+            contrast::preview(self, batch)
+        } else {
+            preview::preview(&self.valid(), batch)
+        }
     }
 }
 

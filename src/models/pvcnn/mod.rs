@@ -177,7 +177,7 @@ impl Architecture for Config {
             vec![ArraySpec { name: "points", axes: vec![points.clone(), width], values: Values::Finite }];
         let values = Values::Labels(self.vocabulary.classes.len());
         arrays.extend(work.has_loss().then(|| ArraySpec { name: "labels", axes: vec![points], values }));
-        Schema { samples: "blocks", arrays }
+        Schema { samples: "blocks", is_paired: false, arrays }
     }
 
     fn pace(&self, _: Strategy, work: Work, _: &[usize]) -> Pace {

@@ -105,6 +105,7 @@ impl Architecture for Config {
         let target = work.has_loss().then(|| grids("target", self.out_channels, "model.out_channels"));
         Schema {
             samples: "grids",
+            is_paired: false,
             arrays: [grids("input", self.in_channels, "model.in_channels")]
                 .into_iter()
                 .chain(target)

@@ -1,11 +1,12 @@
-//! One streaming reader for scans, with coordinates in f64.
+//! What a scan holds, whatever its format.
 
-use std::io::{BufRead, BufReader, Cursor};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::atomic::AtomicFile;
-use super::{BUFFER_BYTES, Input, has_extension, las, ply};
+use super::text::Digits;
 use crate::error::{Error, Result};
+use crate::formats::atomic::AtomicFile;
+use crate::formats::element::Element;
+use crate::formats::has_extension;
 use crate::size::counted;
 
 /// Beyond this, a coordinate is a placeholder for "no return", and its square could overflow.
@@ -29,9 +30,6 @@ pub(crate) struct Attributes {
     pub(crate) returns: [u8; 2],
 }
 
-/// The new class of the next point, given its position. `None` leaves it as it is.
-pub(super) type Classifier<'a> = &'a mut dyn FnMut([f64; 3]) -> Option<i16>;
-
 /// The step between neighbouring values that a file can store for a coordinate.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Precision {
@@ -43,12 +41,44 @@ pub(crate) struct Precision {
 }
 
 impl Precision {
+    /// That of the coarsest axis's type and, in a text file, of the most finely printed coordinates.
+    pub(in crate::formats) fn of(elements: [Element; 3], printed: Option<Digits>) -> Self {
+        let binary = elements.map(|element| match element {
+            Element::F16 => f64::from(half::f16::EPSILON),
+            Element::F32 => f64::from(f32::EPSILON),
+            _ => f64::EPSILON,
+        });
+        let whole = if elements.iter().all(|element| element.is_float()) { 0.0 } else { 1.0 };
+        Self {
+            absolute: printed.map_or(0.0, |digits| 10f64.powi(digits.last)).max(whole),
+            binary: binary.into_iter().fold(0.0, f64::max),
+            decimal: printed.map_or(0.0, |digits| 10f64.powi(1 - digits.significant)),
+        }
+    }
+
     pub(crate) fn at(self, magnitude: f64) -> f64 {
         let decimal = self.decimal * 10f64.powf(magnitude.log10().floor());
         // Without the noise of these products, which a message would show.
         let decimal = format!("{decimal:.0e}").parse().unwrap_or(decimal);
         self.absolute.max(self.binary * magnitude.log2().floor().exp2()).max(decimal)
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Format {
+    #[default]
+    Ply,
+    Las,
+    Pcd,
+    /// XYZ, TXT and CSV.
+    Table,
+    /// A table whose blocks start with their counts.
+    Pts,
+    Npy,
+    Kitti,
+    Off,
+    Obj,
 }
 
 /// What a file says besides its points.
@@ -63,8 +93,11 @@ pub(crate) struct Facts {
     pub(crate) magnitude: f64,
     /// A sign that the file may be damaged, though it could be read.
     pub(crate) doubt: Option<&'static str>,
-    /// Then its classes are the ASPRS's.
-    pub(crate) is_las: bool,
+    pub(crate) format: Format,
+    /// Whether the points' normals are the file's. If not, they are to be ignored.
+    pub(crate) has_normals: bool,
+    /// As the file names them. Only [`ScanFile::inspect`](super::ScanFile::inspect) keeps them.
+    pub(crate) fields: Vec<String>,
     /// That a copy of the file could store.
     pub(crate) largest_class: i16,
     /// What a decoder holds.
@@ -74,6 +107,11 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
+    /// Then its classes are the ASPRS's.
+    pub(crate) fn is_las(&self) -> bool {
+        self.format == Format::Las
+    }
+
     /// `finest` is the length that must be told apart, and `what` its name.
     pub(crate) fn warn(&self, path: &Path, finest: f64, what: &str) {
         let precision = self.precision.at(self.magnitude);
@@ -96,18 +134,25 @@ impl Facts {
         }
     }
 
-    /// Starts the copy of this file that [`ScanFile::relabel`] writes, if it can hold these classes.
+    /// Starts the copy of this file that [`ScanFile::relabel`](super::ScanFile::relabel) writes, if it can hold these classes.
     pub(crate) fn create_copy(&self, out: &Path, classes: &[i16]) -> Result<AtomicFile> {
-        let endings: &[&str] = if self.is_las { &["las", "laz"] } else { &["ply"] };
+        let endings: &[&str] = if self.is_las() { &["las", "laz"] } else { &["ply"] };
         if !endings.iter().any(|ending| has_extension(out, ending)) {
             let endings = endings.join(" or .");
             return Err(Error::file(
                 out,
-                format_args!("the scan keeps its format and all its fields; end the name in .{endings}"),
+                format_args!(
+                    "LAS is written as LAS or LAZ, and any other scan as PLY; end the name in .{endings}"
+                ),
             ));
         }
-        if let Some(class) = classes.iter().find(|&&class| class > self.largest_class) {
-            let advice = if self.is_las {
+        if ![Format::Ply, Format::Las].contains(&self.format) {
+            log::warn!(
+                "{}: it keeps the scan's points, normals and intensities, and no other field",
+                out.display()
+            );
+        } else if let Some(class) = classes.iter().find(|&&class| class > self.largest_class) {
+            let advice = if self.is_las() {
                 "LAS 1.4 with a point format from 6 on holds up to 255"
             } else {
                 "give that property a wider type"
@@ -122,84 +167,6 @@ impl Facts {
             ));
         }
         AtomicFile::create(out)
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct ScanFile {
-    pub(crate) path: PathBuf,
-    built_in: Option<&'static [u8]>,
-}
-
-impl ScanFile {
-    pub(crate) fn at(path: &Path) -> Self {
-        Self { path: path.into(), built_in: None }
-    }
-
-    pub(crate) fn built_in(name: &str, bytes: &'static [u8]) -> Self {
-        Self { path: name.into(), built_in: Some(bytes) }
-    }
-
-    /// Shows `visit` every usable point, in the file's order. A file with none is an error.
-    pub(crate) fn read(&self, mut visit: impl FnMut(Point)) -> Result<Facts> {
-        let (mut points, mut skipped, mut bits) = (0, 0, 0u128);
-        let mut screen = |point: Point| {
-            if is_usable(point.position) {
-                points += 1;
-                // A float's bits are nearly its logarithm.
-                bits += u128::from(
-                    point.position.iter().fold(1e-9, |largest, axis| axis.abs().max(largest)).to_bits(),
-                );
-                visit(point);
-            } else {
-                skipped += 1;
-            }
-        };
-        let facts = match self.open()? {
-            (input, length, true) => las::read(&self.path, input, length, &mut screen)?,
-            (mut input, length, false) => ply::read(&self.path, &mut input, length, &mut screen)?,
-        };
-        if points == 0 {
-            let problem =
-                format!("it holds no point with finite coordinates ({skipped} without); export it again");
-            return Err(Error::file(&self.path, problem));
-        }
-        Ok(Facts {
-            points,
-            skipped,
-            magnitude: f64::from_bits((bits / points as u128) as u64),
-            viewpoint: facts.viewpoint.filter(|&place| is_usable(place)),
-            ..facts
-        })
-    }
-
-    /// Writes the file to `out` with a class for each usable point, and all else as it is.
-    pub(crate) fn relabel(&self, classes: &[i16], out: &mut AtomicFile) -> Result<()> {
-        let mut classes = classes.iter().copied();
-        let class_at = &mut |position| is_usable(position).then(|| classes.next()).flatten();
-        match self.open()? {
-            (input, length, true) => las::relabel(&self.path, input, length, out, class_at),
-            (mut input, _, false) => ply::relabel(&self.path, &mut input, out, class_at),
-        }
-    }
-
-    /// With its length, and whether it is LAS. The content decides that, not the name.
-    fn open(&self) -> Result<(Box<dyn Input>, u64, bool)> {
-        let (mut input, length): (Box<dyn Input>, _) = match self.built_in {
-            Some(bytes) => (Box::new(Cursor::new(bytes)), bytes.len() as u64),
-            None => {
-                let (file, length) = super::open(&self.path)?;
-                (Box::new(BufReader::with_capacity(BUFFER_BYTES, file)), length)
-            }
-        };
-        let is_las = input.fill_buf().map_err(Error::reading(&self.path))?.starts_with(las::SIGNATURE);
-        if !is_las && ["las", "laz"].iter().any(|ending| has_extension(&self.path, ending)) {
-            return Err(Error::file(
-                &self.path,
-                "this is not a LAS file: it does not start with `LASF`; copy or export it again",
-            ));
-        }
-        Ok((input, length, is_las))
     }
 }
 
@@ -233,6 +200,6 @@ pub(crate) fn is_coordinate(value: f64) -> bool {
     value.abs() <= FARTHEST
 }
 
-fn is_usable(position: [f64; 3]) -> bool {
+pub(super) fn is_usable(position: [f64; 3]) -> bool {
     position.into_iter().all(is_coordinate)
 }

@@ -1,0 +1,77 @@
+//! What was found in scans, as people read it.
+
+use super::text::peak;
+use crate::plot::short;
+use crate::size::{counted, grouped};
+use crate::table::table;
+use crate::tasks::describe::Described;
+use crate::tasks::info::{Array, Info, Scan};
+use crate::tasks::register::Registered;
+
+pub(super) fn described(report: &Described) -> String {
+    let (files, keypoints) = (counted(report.files.len(), "file"), counted(report.keypoints, "keypoint"));
+    let folder = report.files[0].parent().unwrap_or(&report.files[0]).display();
+    format!(
+        "wrote {keypoints} to {files} in {folder} in {} s; peak RSS {}",
+        short(report.seconds),
+        peak(report.peak_rss_bytes)
+    )
+}
+
+pub(super) fn registered(report: &Registered) -> String {
+    // In map coordinates, a rotation's tenth digit is a millimetre.
+    let rows = report.transform.map(|row| row.map(|value| format!("{value:22.12}")).concat());
+    let written: String =
+        report.out.iter().chain(&report.png).map(|path| format!("wrote {}\n", path.display())).collect();
+    format!(
+        "{}\n\n{} of {} matches agree; {:.0}% of the source lies on the target, {} from its surface (RMSE)\n{written}took {} s; peak RSS {}",
+        rows.join("\n"),
+        report.inliers,
+        report.matches,
+        100.0 * report.agreement.overlap,
+        short(report.agreement.rmse),
+        short(report.seconds),
+        peak(report.peak_rss_bytes)
+    )
+}
+
+pub(super) fn info(info: &Info) -> String {
+    let row = |array: &Array| vec![array.name.clone(), format!("{:?}", array.shape), array.element.clone()];
+    match &info.scan {
+        Some(found) => scan(found),
+        None => table(&["name", "shape", "type"], 3, info.arrays.iter().map(row)),
+    }
+}
+
+fn scan(scan: &Scan) -> String {
+    let place = |place: [f64; 3]| {
+        place.map(|axis| format!("{axis:.9e}").parse().unwrap_or(axis).to_string()).join("  ")
+    };
+    let lines = [
+        (
+            "points",
+            Some(format!(
+                "{} ({} more without finite coordinates)",
+                grouped(scan.points),
+                grouped(scan.skipped)
+            )),
+        ),
+        ("centroid", Some(place(scan.centroid))),
+        ("min", Some(place(scan.min))),
+        ("max", Some(place(scan.max))),
+        ("fields", Some(scan.fields.join(", "))),
+        ("normals", Some(if scan.has_normals { "the file's" } else { "to be estimated" }.into())),
+        ("viewpoint", scan.viewpoint.map(place)),
+        (
+            "spacing",
+            scan.spacing
+                .zip(scan.radius)
+                .map(|(spacing, radius)| format!("{spacing}, which suits data.radius = {radius}")),
+        ),
+    ];
+    table(
+        &["format", &format!("{:?}", scan.format).to_lowercase()],
+        2,
+        lines.into_iter().filter_map(|(name, value)| Some(vec![name.into(), value?])),
+    )
+}

@@ -1,0 +1,128 @@
+//! The arguments that several commands share, and how values are spelt.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use crate::error::Result;
+use crate::memory::plan::MOST_SAMPLES;
+use crate::settings::{Choice, Settings};
+use crate::size::grouped;
+use crate::tasks::{Subject, infer};
+use crate::train::{RunConfig, presets};
+
+#[derive(Args)]
+pub(super) struct Keypoints {
+    /// Keypoints of each scan, drawn at random
+    #[arg(id = "keypoints", long, value_name = "N", default_value = "2048", value_parser = count, allow_hyphen_values = true)]
+    pub(super) count: usize,
+}
+
+#[derive(Args)]
+pub(super) struct Overrides {
+    /// Change a setting, as in train.steps=50; repeatable
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    assignments: Vec<String>,
+    /// The same as --set device=DEVICE
+    #[arg(long)]
+    device: Option<String>,
+}
+
+impl Overrides {
+    pub(super) fn read(&self) -> Result<Settings> {
+        let (mut settings, device) =
+            (Settings::default(), self.device.as_ref().map(|device| format!("device={device}")));
+        self.assignments.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
+        Ok(settings)
+    }
+
+    /// The defaults, beaten by `file`, beaten by these.
+    pub(super) fn over(&self, file: Option<&Path>) -> Result<Settings> {
+        let mut settings = file.map(presets::settings).transpose()?.unwrap_or_default();
+        settings.overlay(self.read()?);
+        Ok(settings)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct ModelArguments {
+    /// A run folder or a safetensors file
+    model: PathBuf,
+    /// The model's settings, for weights that leanburn did not write
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl ModelArguments {
+    pub(super) fn read(&self) -> Result<RunConfig> {
+        self.read_for(&[])
+    }
+
+    pub(super) fn read_for(&self, scans: &[PathBuf]) -> Result<RunConfig> {
+        let file = self.config.as_deref().map(presets::settings).transpose()?;
+        infer::model_config(&self.model, file, self.overrides.read()?, scans)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct ConfigArguments {
+    /// A TOML file, or a preset's name such as pointcloud.toml
+    #[arg(long, value_name = "FILE")]
+    pub(super) config: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl ConfigArguments {
+    pub(super) fn settings(&self) -> Result<Settings> {
+        self.overrides.over(Some(&self.config))
+    }
+}
+
+#[derive(Args)]
+pub(super) struct SubjectArguments {
+    #[command(flatten)]
+    config: ConfigArguments,
+    /// One batch of random values, as in 2048,1024,4, in place of the config's data
+    #[arg(long, value_name = "SHAPE", value_parser = shape, allow_hyphen_values = true)]
+    input: Option<Shape>,
+    /// Inference in place of a training step
+    #[arg(long)]
+    inference: bool,
+}
+
+impl SubjectArguments {
+    pub(super) fn read(self) -> Result<Subject> {
+        let read = if self.input.is_some() { RunConfig::read } else { RunConfig::read_for_data };
+        Ok(Subject {
+            config: read(self.config.settings()?)?,
+            input: self.input.map(|shape| shape.0),
+            inference: self.inference,
+        })
+    }
+}
+
+/// At least one axis, none of them empty.
+#[derive(Clone)]
+struct Shape(Vec<usize>);
+
+/// `2048,1024,4`, `2048x1024x4` or `[2048, 1024, 4]`.
+fn shape(text: &str) -> Result<Shape, String> {
+    text.trim_matches(['[', ']', '(', ')', ' '])
+        .split([',', 'x', 'X'])
+        .map(count)
+        .collect::<Result<_, _>>()
+        .map(Shape)
+}
+
+pub(super) fn count(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST_SAMPLES).contains(count));
+    count
+        .ok_or_else(|| format!("expected a whole number from 1 to {}, found `{text}`", grouped(MOST_SAMPLES)))
+}
+
+pub(super) fn choice<T: Choice>(text: &str) -> Result<T, String> {
+    T::named(text).ok_or_else(|| format!("expected one of {}", T::names()))
+}

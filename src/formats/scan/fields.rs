@@ -1,0 +1,115 @@
+//! Which of a record's named fields make a point.
+
+use super::{Attributes, Point};
+
+/// As PCL, PDAL, CGAL, CloudCompare, ParaView, surveyors and the common datasets name them. The first wins.
+const NAMES: [&[&str]; 10] = [
+    &["x", "easting", "east", "posx", "positionx", "pointx", "xcoord", "xcoordinate", "xm", "points0", "e"],
+    &["y", "northing", "north", "posy", "positiony", "pointy", "ycoord", "ycoordinate", "ym", "points1", "n"],
+    &[
+        "z",
+        "elevation",
+        "elev",
+        "posz",
+        "positionz",
+        "pointz",
+        "zcoord",
+        "zcoordinate",
+        "zm",
+        "points2",
+        "height",
+        "altitude",
+        "h",
+    ],
+    &["nx", "normalx", "normals0"],
+    &["ny", "normaly", "normals1"],
+    &["nz", "normalz", "normals2"],
+    &["label", "class", "classification", "semclass"],
+    &["intensity", "reflectance"],
+    &["returnnumber"],
+    &["numberofreturns"],
+];
+
+/// For each part of a point, the place of its field.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::formats) struct Picker(pub(super) [Option<usize>; NAMES.len()]);
+
+impl Picker {
+    /// `None` without x, y and z. Case, punctuation and CloudCompare's prefix do not count.
+    pub(in crate::formats) fn new<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        let plain = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+        let names: Vec<_> = names.into_iter().map(plain).collect();
+        let place = |alias: &&str| names.iter().position(|name| name.trim_start_matches("scalar") == *alias);
+        let mut places = NAMES.map(|aliases| aliases.iter().find_map(place));
+        if places[3..6].contains(&None) {
+            places[3..6].fill(None);
+        }
+        (!places[..3].contains(&None)).then_some(Self(places))
+    }
+
+    pub(in crate::formats) fn position(&self) -> [usize; 3] {
+        [0, 1, 2].map(|axis| self.0[axis].expect("a picker has x, y and z"))
+    }
+
+    pub(in crate::formats) fn class(&self) -> Option<usize> {
+        self.0[6]
+    }
+
+    /// With the `value` of the field at each place.
+    #[inline]
+    pub(in crate::formats) fn point(&self, mut value: impl FnMut(usize) -> f64) -> Point {
+        Point::of(self.0.map(|place| place.map(&mut value)))
+    }
+}
+
+impl Point {
+    /// From the parts that a [`Picker`] lists.
+    #[inline]
+    pub(super) fn of(parts: [Option<f64>; NAMES.len()]) -> Self {
+        let [x, y, z, nx, ny, nz, _, intensity, number, of] = parts.map(|part| part.unwrap_or(0.0));
+        let attributes =
+            Attributes { class: parts[6], intensity: intensity as f32, returns: [number as u8, of as u8] };
+        Self { position: [x, y, z], normal: [nx, ny, nz], attributes }
+    }
+}
+
+/// Names for so many columns that have none. Whether they hold normals is for [`NormalGuess`] to say.
+pub(super) fn unnamed(columns: usize) -> Vec<String> {
+    let known: &[&str] = match columns {
+        4 | 7 => &["x", "y", "z", "intensity"],
+        6 => &["x", "y", "z", "nx", "ny", "nz"],
+        // Colours come before normals.
+        9 => &["x", "y", "z", "", "", "", "nx", "ny", "nz"],
+        _ => &["x", "y", "z"],
+    };
+    let name = |index: usize| {
+        known
+            .get(index)
+            .filter(|name| !name.is_empty())
+            .map_or(format!("column {}", index + 1), |name| name.to_string())
+    };
+    (0..columns).map(name).collect()
+}
+
+/// Unnamed columns are normals if every row's have unit length, or none.
+#[derive(Default)]
+pub(super) struct NormalGuess {
+    is_refuted: bool,
+}
+
+impl NormalGuess {
+    pub(super) fn add(&mut self, point: &Point) {
+        let squared: f64 = point.normal.iter().map(|axis| axis * axis).sum();
+        self.is_refuted |= squared != 0.0 && (squared - 1.0).abs() > 0.05;
+    }
+
+    /// Whether they are. If not, they lose their names.
+    pub(super) fn settle(self, fields: &mut [String]) -> bool {
+        for (index, name) in
+            fields.iter_mut().enumerate().filter(|(_, name)| self.is_refuted && name.starts_with('n'))
+        {
+            *name = format!("column {}", index + 1);
+        }
+        !self.is_refuted
+    }
+}

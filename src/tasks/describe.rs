@@ -1,0 +1,182 @@
+//! `leanburn describe`: keypoints of scans, each with a descriptor.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde::Serialize;
+
+use crate::cloud::{Cloud, Geometry, Vector};
+use crate::data::{Batch, DataConfig, Preparation, Scans, Source};
+use crate::error::{Error, Result};
+use crate::formats::atomic::AtomicFile;
+use crate::formats::element::Element;
+use crate::formats::scan::ScanFile;
+use crate::formats::{BUFFER_BYTES, npz};
+use crate::memory::plan::Plan;
+use crate::memory::planner::Job;
+use crate::memory::process;
+use crate::models::state::values;
+use crate::models::{Part, Work};
+use crate::size::{Bytes, FLOAT};
+use crate::train::{RunConfig, Watcher, Workload};
+
+const WORK: Work = Work::Infer(Part::Encoder);
+
+pub(super) struct Description {
+    /// In the scan's own frame.
+    pub(super) keypoints: Vec<Vector>,
+    /// A row of unit length for each.
+    pub(super) descriptors: Vec<f32>,
+}
+
+/// Describes scans, one after another.
+pub(super) struct Describer<'a> {
+    config: &'a RunConfig,
+    pub(super) plan: Plan,
+    /// Of a descriptor.
+    pub(super) width: usize,
+}
+
+pub(super) fn geometry(config: &RunConfig) -> Result<Geometry> {
+    match config.data.preparation {
+        Preparation::Patches(geometry) => Ok(geometry),
+        _ => Err(Error::Usage(format!(
+            "this is a {} model, which describes no patches; use a ppf-foldnet",
+            config.model.kind
+        ))),
+    }
+}
+
+/// Each file by itself, as a batch of its keypoints.
+pub(super) fn survey(
+    config: &RunConfig,
+    geometry: Geometry,
+    files: &[PathBuf],
+    keypoints: usize,
+) -> Result<Vec<Scans>> {
+    files
+        .iter()
+        .map(|file| Scans::survey([ScanFile::at(file)].into_iter(), geometry, config.seed, keypoints))
+        .collect()
+}
+
+impl<'a> Describer<'a> {
+    /// With one plan that fits all `scans`. `spare` is what the caller will hold, given a description's bytes.
+    pub(super) fn plan(
+        config: &'a RunConfig,
+        scans: &[Scans],
+        spare: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
+        let footprints = || {
+            scans
+                .iter()
+                .map(|scan| (scan, scan.footprint(&Plan::lean(crate::memory::plan::Strategy::Fused, 1, 1))))
+        };
+        let (largest, _) =
+            footprints().max_by_key(|(_, footprint)| footprint.opening).expect("there is a scan");
+        let workload = Workload::new(config, largest, WORK);
+        let width = workload.output_shape()[0];
+        let description = largest.batch() * (width * FLOAT + size_of::<Vector>());
+        let workload = workload.holding(description + spare(description) + 2048 * scans.len());
+        let plan = config.request().plan(&workload)?;
+        log::info!("plan: {plan}; predicted peak {}", Bytes(workload.peak_bytes(&plan)));
+        Ok(Self { config, plan, width })
+    }
+
+    /// Call it on the plan's threads. A scan with fewer points than keypoints gives all of them.
+    pub(super) fn run(&self, mut scan: Scans, watcher: &mut dyn Watcher) -> Result<(Description, Cloud)> {
+        let Self { config, plan, width } = self;
+        let model = config.model.build(config.seed, &config.device())?;
+        scan.open(&Plan { cached_files: 1, ..*plan })?;
+        let count = scan.select(0, 1)?.centres().min(scan.batch());
+        let (mut batch, mut descriptors) =
+            (Batch::begun(&scan, count, 1, plan, &config.device()), Vec::with_capacity(count * width));
+        watcher.start(count, "keypoint");
+        for chunk in batch.split.chunks() {
+            for codeword in
+                values(model.infer(Part::Encoder, &mut batch, chunk.clone(), plan.strategy)?).chunks(*width)
+            {
+                let length = codeword.iter().map(|value| value * value).sum::<f32>().sqrt();
+                if !length.is_finite() {
+                    return Err(super::overflow(
+                        config.model.weights.as_deref().unwrap_or(Path::new("the scan")),
+                    ));
+                }
+                descriptors.extend(codeword.iter().map(|value| value / length.max(f32::MIN_POSITIVE)));
+            }
+            watcher.advance(chunk.end, "");
+        }
+        let keypoints = (0..count).map(|index| scan.keypoint(index)).collect();
+        Ok((Description { keypoints, descriptors }, scan.into_cloud()))
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Described {
+    pub(crate) files: Vec<PathBuf>,
+    /// Of all scans.
+    pub(crate) keypoints: usize,
+    pub(crate) seconds: f64,
+    pub(crate) peak_rss_bytes: Option<usize>,
+}
+
+pub(crate) fn describe(
+    config: &RunConfig,
+    scans: Vec<PathBuf>,
+    out: &Path,
+    keypoints: usize,
+    watcher: &mut dyn Watcher,
+) -> Result<Described> {
+    let (start, geometry, first) = (Instant::now(), geometry(config)?, scans[0].clone());
+    let listed = DataConfig { path: Some(scans), ..config.data.clone() }.scan_files()?;
+    let inputs: Vec<_> = listed
+        .ok_or_else(|| Error::file(&first, "expected scans, found arrays of another shape"))?
+        .map(|file| file.path)
+        .collect();
+    let files: Vec<_> = inputs
+        .iter()
+        .map(|input| out.join(input.file_name().unwrap_or_default()).with_extension("npz"))
+        .collect();
+    let mut names = std::collections::HashMap::new();
+    if let Some((input, earlier)) =
+        files.iter().zip(&inputs).find_map(|(file, input)| Some((input, names.insert(file, input)?)))
+    {
+        return Err(Error::file(
+            input,
+            format_args!(
+                "its descriptors would replace those of {}; rename one, or run twice with another --out",
+                earlier.display()
+            ),
+        ));
+    }
+    let scans = survey(config, geometry, &inputs, keypoints)?;
+    let (describer, mut total) =
+        (Describer::plan(config, &scans, |_| BUFFER_BYTES + keypoints * size_of::<Vector>())?, 0);
+    describer.plan.run(|| {
+        scans.into_iter().zip(&files).try_for_each(|(scan, path)| {
+            let (file, (Description { keypoints, descriptors }, _)) =
+                (AtomicFile::create(path)?, describer.run(scan, watcher)?);
+            let (count, coordinates): (_, Vec<f64>) =
+                (keypoints.len(), keypoints.iter().flatten().copied().collect());
+            total += count;
+            npz::write(
+                file,
+                &[
+                    ("keypoints", Element::F64, &[count, 3], bytemuck::cast_slice(&coordinates)),
+                    (
+                        "descriptors",
+                        Element::F32,
+                        &[count, describer.width],
+                        bytemuck::cast_slice(&descriptors),
+                    ),
+                ],
+            )
+        })
+    })?;
+    Ok(Described {
+        files,
+        keypoints: total,
+        seconds: start.elapsed().as_secs_f64(),
+        peak_rss_bytes: process::peak_rss(),
+    })
+}

@@ -1,0 +1,105 @@
+//! `leanburn info`: what a file holds, as it was read.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::cloud::{Scale, VOXELS_IN_RADIUS, Vector};
+use crate::error::Result;
+use crate::formats::has_extension;
+use crate::formats::npy::NpyFile;
+use crate::formats::npz::NpzFile;
+use crate::formats::scan::{Format, ScanFile, holds_points};
+use crate::formats::weights::WeightsFile;
+use crate::train::WEIGHTS_FILE;
+
+#[derive(Serialize)]
+pub(crate) struct Info {
+    #[serde(flatten)]
+    pub(crate) scan: Option<Scan>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) arrays: Vec<Array>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Scan {
+    pub(crate) format: Format,
+    /// With finite coordinates.
+    pub(crate) points: usize,
+    pub(crate) skipped: usize,
+    pub(crate) centroid: [f64; 3],
+    pub(crate) min: [f64; 3],
+    pub(crate) max: [f64; 3],
+    pub(crate) fields: Vec<String>,
+    pub(crate) has_normals: bool,
+    pub(crate) viewpoint: Option<[f64; 3]>,
+    pub(crate) spacing: Option<f64>,
+    /// That of the patches that suit it.
+    pub(crate) radius: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Array {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    #[serde(rename = "type")]
+    pub(crate) element: String,
+}
+
+impl Array {
+    fn of(name: String, file: NpyFile) -> Self {
+        Self { name, element: format!("{:?}", file.element).to_lowercase(), shape: file.shape }
+    }
+}
+
+pub(crate) fn info(path: &Path) -> Result<Info> {
+    let name = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let arrays = if path.join(WEIGHTS_FILE).exists() || has_extension(path, "safetensors") {
+        let file = WeightsFile::open(&if path.is_dir() { path.join(WEIGHTS_FILE) } else { path.into() })?;
+        let array = |name: String| {
+            Some(Array { shape: file.shape(&name)?.into(), element: file.element(&name)?, name })
+        };
+        file.names().into_iter().filter_map(array).collect()
+    } else if has_extension(path, "npz") {
+        let mut file = NpzFile::open(path)?;
+        file.names()
+            .into_iter()
+            .filter_map(|name| file.array(&name).transpose().map(|array| Ok(Array::of(name, array?))))
+            .collect::<Result<_>>()?
+    } else if has_extension(path, "npy") && !holds_points(path) {
+        vec![Array::of(name(), NpyFile::open(path)?)]
+    } else {
+        let plain = has_extension(path, "npy").then(|| NpyFile::open(path).ok()).flatten();
+        return Ok(Info {
+            scan: Some(scan(path)?),
+            arrays: plain.map(|file| Array::of(name(), file)).into_iter().collect(),
+        });
+    };
+    Ok(Info { scan: None, arrays })
+}
+
+fn scan(path: &Path) -> Result<Scan> {
+    let (file, mut first, mut sum) = (ScanFile::at(path), None, Vector::zeros());
+    let (mut min, mut max) = (Vector::repeat(f64::INFINITY), Vector::repeat(f64::NEG_INFINITY));
+    let facts = file.inspect(|point| {
+        let position = Vector::from(point.position);
+        // From the first point, so that map coordinates do not round the sum.
+        sum += position - *first.get_or_insert(position);
+        (min, max) = (min.inf(&position), max.sup(&position));
+    })?;
+    let scale = Scale::of(&file)?;
+    facts.warn(path, scale.map_or(f64::INFINITY, |scale| 2.0 * scale.spacing), "twice its spacing");
+    Ok(Scan {
+        format: facts.format,
+        points: facts.points,
+        skipped: facts.skipped,
+        centroid: (first.unwrap_or_default() + sum / facts.points as f64).into(),
+        min: min.into(),
+        max: max.into(),
+        fields: facts.fields,
+        has_normals: facts.has_normals,
+        viewpoint: facts.viewpoint,
+        spacing: scale.map(|scale| scale.spacing),
+        radius: scale.and_then(|scale| crate::plot::short(VOXELS_IN_RADIUS * scale.voxel).parse().ok()),
+    })
+}

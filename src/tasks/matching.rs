@@ -1,0 +1,42 @@
+//! Mutual nearest neighbours between two scans' descriptors.
+
+use super::describe::Description;
+use crate::cloud::align::Match;
+use crate::ops::kernel::{Isa, Matrix, Packed, Scratch, Start, for_each, matmul};
+
+const ROWS: usize = 48;
+
+/// Besides the two descriptions.
+pub(super) fn matching_bytes(keypoints: usize, width: usize, threads: usize) -> usize {
+    Packed::bytes(width, keypoints)
+        + threads * Scratch::bytes(ROWS, keypoints)
+        + keypoints * (2 * size_of::<Match>() + 24)
+}
+
+/// For each row of `queries`, the first of the nearest rows of `others`.
+fn nearest(queries: &[f32], others: &[f32], width: usize) -> Vec<usize> {
+    let (isa, count) = (Isa::current(), others.len() / width);
+    let (packed, mut found) =
+        (Packed::new(isa, Matrix::row_major(others, width).transposed()), vec![0; queries.len() / width]);
+    // At unit length, the nearest has the largest product.
+    for_each(
+        queries.chunks(ROWS * width).zip(found.chunks_mut(ROWS)),
+        || Scratch::zeros(ROWS, count),
+        |products, (queries, found)| {
+            matmul(isa, products, Start::Zero, Matrix::row_major(queries, width), &packed, false);
+            found
+                .iter_mut()
+                .enumerate()
+                .for_each(|(row, found)| *found = crate::models::most_likely(products.row(row)));
+        },
+    );
+    found
+}
+
+pub(super) fn mutual_matches(source: &Description, target: &Description) -> Vec<Match> {
+    let width = source.descriptors.len() / source.keypoints.len();
+    let [there, back] = [[source, target], [target, source]]
+        .map(|[from, to]| nearest(&from.descriptors, &to.descriptors, width));
+    let mutual = there.into_iter().enumerate().filter(|&(ours, theirs)| back[theirs] == ours);
+    mutual.map(|(ours, theirs)| [source.keypoints[ours], target.keypoints[theirs]]).collect()
+}

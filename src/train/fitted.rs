@@ -1,0 +1,59 @@
+//! Settings that follow from the data where the user gives none.
+
+use std::path::Path;
+
+use super::RunConfig;
+use crate::cloud::{Scale, VOXELS_IN_RADIUS};
+use crate::data::Preparation;
+use crate::error::Result;
+use crate::models::state::carried_settings;
+use crate::settings::Settings;
+
+const VOCABULARY: [&str; 2] = ["model.classes", "model.features"];
+const LENGTHS: [&str; 2] = ["data.radius", "data.voxel"];
+
+impl RunConfig {
+    /// As [`read`](Self::read). Classes, features and the size of a patch that are not set are those of
+    /// `model.weights`, or else those that suit the data.
+    pub(crate) fn read_for_data(settings: Settings) -> Result<Self> {
+        let config = Self::read(settings.clone())?;
+        let keys = match &config.data.preparation {
+            Preparation::Blocks(_) if !VOCABULARY.iter().all(|key| settings.has(key)) => VOCABULARY,
+            // A voxel gives the radius too.
+            Preparation::Patches(geometry)
+                if !settings.has(LENGTHS[0]) && (!settings.has(LENGTHS[1]) || geometry.voxel == 0.0) =>
+            {
+                LENGTHS
+            }
+            _ => return Ok(config),
+        };
+        let carried = config.model.weights.as_deref().map(carried_settings).transpose()?.flatten();
+        let found =
+            carried.map_or_else(|| config.of_data(&settings), |carried| Ok(Some(carried.only(&keys))))?;
+        let Some(mut found) = found else { return Ok(config) };
+        found.overlay(settings);
+        Self::read(found)
+    }
+
+    fn of_data(&self, settings: &Settings) -> Result<Option<Settings>> {
+        let text = match self.data.preparation {
+            Preparation::Patches(_) => self.data.scale()?.map(|Scale { spacing, voxel }| {
+                let radius = crate::plot::short(VOXELS_IN_RADIUS * voxel);
+                let thinning = if settings.has(LENGTHS[1]) {
+                    String::new()
+                } else {
+                    format!(" and data.voxel = {voxel}")
+                };
+                log::info!("data: points lie about {spacing} apart, so data.radius = {radius}{thinning}");
+                format!("data.radius = {radius}")
+            }),
+            _ => {
+                let vocabulary = self.data.vocabulary(!settings.has(VOCABULARY[0]))?;
+                vocabulary.map(|vocabulary| {
+                    format!("[model]\n{}", toml::to_string(&vocabulary).expect("plain data"))
+                })
+            }
+        };
+        text.map(|text| Settings::from_text(Path::new("what suits the data"), &text)).transpose()
+    }
+}

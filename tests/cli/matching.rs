@@ -1,0 +1,166 @@
+//! `info`, `describe`, `register`, and `evaluate` on a scene.
+
+use nalgebra::{Isometry3, Matrix4, Point3, Vector3};
+use serde_json::{Value, json};
+
+use crate::support::{Sandbox, assert_near, noise, number, sample, scan};
+
+const TRAIN: &str = "train --config descriptors.toml --set model.hidden=32 --set data.points=96 --set train.batch=32 --set train.out=run";
+
+/// A sweep's points under `change`, as XYZ.
+fn sweep(name: &str, change: impl Fn(Point3<f64>) -> Point3<f64>) -> String {
+    let bytes = sample(name);
+    let start = bytes.windows(11).position(|window| window == b"end_header\n").unwrap() + 11;
+    let stride = 4 * String::from_utf8_lossy(&bytes[..start]).matches("property float").count();
+    let line = |record: &[u8]| {
+        let point =
+            change([0, 1, 2].map(|axis| f32::from_le_bytes(record.as_chunks().0[axis]).into()).into());
+        format!("{} {} {}\n", point.x, point.y, point.z)
+    };
+    bytes[start..].chunks_exact(stride).map(line).collect()
+}
+
+fn numbers(values: &Value) -> Vec<f64> {
+    values.as_array().map_or_else(|| vec![number(values)], |values| values.iter().flat_map(numbers).collect())
+}
+
+/// From `lidar-source.ply` to `lidar-target.ply`, as small_gicp gives it.
+fn known_pose() -> Matrix4<f64> {
+    let rows = [
+        [0.999925, 0.0121483, -0.00177009, 0.488882],
+        [-0.0121523, 0.999924, -0.00228657, 0.121214],
+        [0.00174218, 0.00230791, 0.999996, -0.0253342],
+        [0.0, 0.0, 0.0, 1.0],
+    ];
+    Matrix4::from_row_slice(rows.as_flattened())
+}
+
+#[test]
+fn the_lidar_pair_is_aligned_from_any_rotation_and_in_other_units_and_strangers_are_not() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{TRAIN} --set train.steps=40"));
+    for (turn, unit) in [([0.0, 0.0, 3.0], 1.0), ([1.9, -0.7, 1.1], 1.0), ([0.4, 2.2, 0.0], 1000.0)] {
+        let turn = Isometry3::rotation(Vector3::from(turn));
+        sandbox.write("source.xyz", sweep("lidar-source.ply", |point| turn * point * unit));
+        sandbox.write("target.xyz", sweep("lidar-target.ply", |point| point * unit));
+        let report = sandbox.run("register run source.xyz target.xyz --out aligned.ply --png both.png");
+        let found = Matrix4::from_row_slice(&numbers(&report["transform"]));
+        let (rest, truth) = (found * turn.to_homogeneous(), known_pose());
+        let shift = (rest.column(3).xyz() / unit - truth.column(3).xyz()).norm();
+        let cosine = ((rest.fixed_view::<3, 3>(0, 0) * truth.fixed_view::<3, 3>(0, 0).transpose()).trace()
+            - 1.0)
+            / 2.0;
+        assert!(shift < 0.1 && cosine > 1f64.to_radians().cos(), "{report}");
+
+        let [before, after] = ["source.xyz", "aligned.ply"]
+            .map(|name| Point3::from_slice(&numbers(&sandbox.run(&format!("info {name}"))["centroid"])));
+        assert!((found.transform_point(&before) - after).norm() < 1e-6 * unit);
+    }
+    assert!(sandbox.picture("both.png").1.chunks(3).filter(|pixel| *pixel == [0, 114, 178]).count() > 1000);
+
+    sandbox.write("target.ply", sample("lidar-target.ply"));
+    sandbox.write("hills.ply", scan(0, 30_000, 12.0, [-6.0; 2]));
+    let (reply, _) = sandbox.expect(1, "register run hills.ply target.ply --out never.ply");
+    assert!(
+        reply["error"].as_str().unwrap().contains("found no alignment")
+            && !sandbox.path("never.ply").exists()
+    );
+}
+
+#[test]
+fn a_scene_of_one_scan_moved_is_matched_and_a_wrong_pose_is_not() {
+    let (sandbox, pose) = (Sandbox::new(), Isometry3::rotation(Vector3::new(0.3, 1.0, -2.0)));
+    sandbox.run(&format!("{TRAIN} --set train.steps=1"));
+    for (index, pose) in [pose, Isometry3::identity()].into_iter().enumerate() {
+        let points = sweep("lidar-target.ply", |point| pose * point);
+        let properties = "property double x\nproperty double y\nproperty double z";
+        sandbox.write(
+            &format!("scene/cloud_bin_{index}.ply"),
+            format!("ply\nformat ascii 1.0\nelement vertex 69088\n{properties}\nend_header\n{points}"),
+        );
+    }
+    let entry = |pose: Isometry3<f64>| {
+        format!(
+            "0 1 2\n{}\n",
+            pose.to_homogeneous().transpose().iter().map(f64::to_string).collect::<Vec<_>>().join("\t")
+        )
+    };
+    sandbox.write("scene/gt.log", entry(pose) + &entry(pose.inverse()));
+    let score = sandbox.run("evaluate run --data scene");
+    assert_eq!(
+        [&score["pairs"], &score["recall"], &score["registration_recall"]],
+        [&json!(2), &json!(0.5), &json!(0.5)]
+    );
+
+    #[cfg(target_os = "linux")]
+    for line in [
+        "evaluate run --data scene",
+        "describe run scene --out out",
+        "register run scene/cloud_bin_0.ply scene/cloud_bin_1.ply --png both.png",
+    ] {
+        crate::memory::within_smallest_budget(&sandbox, &format!("{line} --keypoints 1500"));
+    }
+    sandbox.write("scene/gt.log", entry(pose) + "0 1 2 1 0 0");
+    sandbox.refused("evaluate run --data scene", &["gt.log", "entry 2"]);
+}
+
+#[test]
+fn describe_writes_the_codewords_of_the_patches_at_keypoints_of_the_scan() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{TRAIN} --set train.steps=1"));
+    sandbox.write("hills.ply", scan(0, 3000, 3.0, [100.0, -50.0]));
+    sandbox.run("describe run hills.ply --out out --keypoints 20");
+    let mut archive =
+        zip::ZipArchive::new(std::fs::File::open(sandbox.path("out/hills.npz")).unwrap()).unwrap();
+    archive.extract(sandbox.path("out")).unwrap();
+    let ((shape, keypoints), (_, descriptors)) =
+        (sandbox.load::<f64>("out/keypoints.npy"), sandbox.load::<f32>("out/descriptors.npy"));
+    assert!(
+        shape == [20, 3]
+            && keypoints
+                .chunks(3)
+                .all(|point| (point[2] + 1.0 - (point[0] + point[1] - 50.0).sin() / 4.0).abs() < 1e-3)
+    );
+
+    sandbox.run("patches hills.ply --config run/config.toml --count 20 --out x.npy");
+    sandbox.run("infer run --input x.npy --out y.npy");
+    let codewords = sandbox.load::<f32>("y.npy").1;
+    let unit = |row: &[f32]| {
+        row.iter()
+            .map(|value| value / row.iter().map(|value| value * value).sum::<f32>().sqrt())
+            .collect::<Vec<_>>()
+    };
+    assert_near(&descriptors, &codewords.chunks(512).flat_map(unit).collect::<Vec<_>>(), 1e-6);
+
+    assert_eq!(
+        sandbox.run("info out/hills.npz")["arrays"][1],
+        json!({ "name": "descriptors", "shape": [20, 512], "type": "f32" })
+    );
+    sandbox.write("other/hills.ply", sandbox.read("hills.ply"));
+    sandbox.refused("describe run hills.ply other --out out", &["would replace those of hills.ply"]);
+    sandbox.refused(&format!("{TRAIN} --overwrite --set train.batch=5"), &["train.batch", "even"]);
+    sandbox.refused(&format!("{TRAIN} --overwrite --set data.path=x.npy"), &["x.npy", "from scans"]);
+}
+
+#[test]
+fn the_patch_suits_the_scan_in_any_units_and_travels_with_the_weights() {
+    let sandbox = Sandbox::new();
+    let train = "train --config pointcloud.toml --set model.hidden=8 --set model.grid=2 --set train.steps=1";
+    for (run, unit) in [("small", 1e-3), ("large", 1e2)] {
+        let heights = noise(0, 3600);
+        let lattice = (0..3600).flat_map(|index| {
+            [(index / 60) as f32, (index % 60) as f32, heights[index] / 100.0].map(|axis| axis * unit)
+        });
+        sandbox.save("scan.npy", "<f4", &[3600, 3], &lattice.collect::<Vec<_>>());
+        let (_, notes) =
+            sandbox.expect(0, &format!("{train} --set data.path=scan.npy --set train.out={run}"));
+        assert!(
+            notes.contains(&format!("data.radius = {} and data.voxel = {unit}", (1e4 * unit).round() / 1e3)),
+            "{notes}"
+        );
+    }
+    sandbox.run(&format!(
+        "{train} --set model.weights=large/model.safetensors --set data.path=scan.npy --set train.out=again"
+    ));
+    assert!(sandbox.text("again/config.toml").contains("radius = 1000.0\nvoxel = 100.0"));
+}
