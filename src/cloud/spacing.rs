@@ -4,6 +4,7 @@ use super::Vector;
 use super::survey::EvenSample;
 use crate::error::Result;
 use crate::formats::scan::ScanFile;
+use crate::random::mix;
 
 pub(crate) const VOXELS_IN_RADIUS: f64 = 10.0;
 /// Thinning leaves about so many voxels along the diagonal of a dense scan.
@@ -24,6 +25,11 @@ impl Scale {
     pub(crate) fn of(file: &ScanFile) -> Result<Option<Self>> {
         let mut sample = EvenSample::new();
         file.read(|point| sample.add(point.position.into()))?;
+        // Depth cameras write every missing return as the same point.
+        sample
+            .points
+            .sort_unstable_by_key(|point| point.iter().fold(0, |hash, axis| mix(hash ^ axis.to_bits())));
+        sample.points.dedup();
         let pick = |index: usize| sample.points[index * sample.points.len() / PROBES];
         let probes: [[f64; PROBES]; 3] = [0, 1, 2].map(|axis| std::array::from_fn(|index| pick(index)[axis]));
         let (mut nearest, (low, high)): (_, (Vector, _)) = ([f64::INFINITY; PROBES], sample.bulk());

@@ -14,7 +14,7 @@ pub(crate) struct Survey {
     /// No fewer than the points that thinning leaves, and a few percent more at most.
     pub(super) thinned_bound: usize,
     /// The middle and the diagonal of a box around the bulk of the points, which strays do not move.
-    centre: Vector,
+    pub(crate) centre: Vector,
     size: f64,
 }
 

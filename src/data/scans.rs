@@ -60,6 +60,11 @@ impl Scans {
         Self { is_paired, ..self }
     }
 
+    /// Turns the first scan's estimated normals towards its own middle, which moves with it.
+    pub(crate) fn face_the_middle(&mut self) {
+        self.geometry.sensor = Some(self.scans[0].survey.centre.into());
+    }
+
     /// The centre of a patch of the current batch.
     pub(crate) fn keypoint(&self, index: usize) -> Vector {
         self.cloud().keypoint(Key::new(self.seed, Purpose::Keypoints).with(self.step), index)

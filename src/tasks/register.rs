@@ -11,7 +11,7 @@ use super::describe::{self, Describer};
 use super::matching::{matching_bytes, mutual_matches};
 use crate::cloud::align::{self, Agreement, ICP_BYTES, Pose};
 use crate::cloud::{Cloud, Geometry, Scale, VOXELS_IN_RADIUS, Vector};
-use crate::data::Source;
+use crate::data::{Scans, Source};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::has_extension;
@@ -103,11 +103,14 @@ impl Registration<'_> {
         let (aligned, picture) =
             (self.out.map(create_scan).transpose()?, self.png.map(AtomicFile::create).transpose()?);
 
-        let mut found = self.attempt(config, geometry, watcher);
+        let mut found = self.attempt(config, geometry, false, watcher);
+        let has_failed = |found: &Result<Attempt>| {
+            found
+                .as_ref()
+                .map_or_else(|error| matches!(error, Error::File { .. }), |attempt| attempt.doubt().is_some())
+        };
         // Features are shares of the radius, so a model also serves at another scale.
-        if found
-            .as_ref()
-            .map_or_else(|error| matches!(error, Error::File { .. }), |attempt| attempt.doubt().is_some())
+        if has_failed(&found)
             && let Some(Scale { voxel, .. }) = Scale::of(&ScanFile::at(target))?
             && (VOXELS_IN_RADIUS * voxel / geometry.radius).log2().abs() > 1.5
         {
@@ -117,13 +120,20 @@ impl Registration<'_> {
                 geometry.radius,
                 crate::plot::short(radius)
             );
-            geometry = Geometry { radius, voxel: geometry.voxel * radius / geometry.radius, ..geometry };
-            drop(found);
-            found = self.attempt(config, geometry, watcher);
+            let scaled = Geometry { radius, voxel: geometry.voxel * radius / geometry.radius, ..geometry };
+            let again = self.attempt(config, scaled, false, watcher);
+            if !has_failed(&again) || found.is_err() {
+                (found, geometry) = (again, scaled);
+            }
+        }
+        // A scan that was moved has left its sensor behind.
+        if found.is_ok() && has_failed(&found) && geometry.sensor.is_none() {
+            log::info!("no alignment yet; trying with each scan's middle as its data.sensor");
+            found = self.attempt(config, geometry, true, watcher);
         }
         let found = found?;
         if let Some(doubt) = found.doubt() {
-            let advice = "check that they overlap and share their units, or try more --keypoints";
+            let advice = "check that they overlap, share their units, and have normals or their sensors at the origin; or try more --keypoints";
             return Err(Error::Failed(format!(
                 "found no alignment of {} to {}: {doubt}; {advice}",
                 source.display(),
@@ -153,8 +163,15 @@ impl Registration<'_> {
         })
     }
 
-    fn attempt(&self, config: &RunConfig, geometry: Geometry, watcher: &mut dyn Watcher) -> Result<Attempt> {
-        let scans = describe::survey(config, geometry, &self.scans, self.keypoints)?;
+    fn attempt(
+        &self,
+        config: &RunConfig,
+        geometry: Geometry,
+        faces_middle: bool,
+        watcher: &mut dyn Watcher,
+    ) -> Result<Attempt> {
+        let mut scans = describe::survey(config, geometry, &self.scans, self.keypoints)?;
+        scans.iter_mut().filter(|_| faces_middle).for_each(Scans::face_the_middle);
         let source_bytes = scans[0].footprint(&Plan::lean(Strategy::Fused, 1, 1)).resident;
         let drawing = self.png.map_or(0, |_| {
             Frame { panels: [1, 2], raster: [SIDE; 2], side: SIDE, legend_entries: 2 }.bytes()
@@ -179,13 +196,18 @@ impl Registration<'_> {
             let rough = align::ransac(&matches, tolerance, Key::new(config.seed, Purpose::Triples));
             let pose =
                 rough.map_or(Pose::identity(), |rough| align::refine(source, target, rough, tolerance));
-            Ok(Attempt {
+            let found = Attempt {
                 pose,
                 matches: matches.len(),
                 inliers: align::inliers(&pose, &matches, tolerance).count(),
                 agreement: align::agreement(source, target, &pose, tolerance),
-                picture: self.png.map(|_| before_and_after(source, target, pose).to_png()).transpose()?,
-            })
+                picture: None,
+            };
+            let picture = self
+                .png
+                .filter(|_| found.doubt().is_none())
+                .map(|_| before_and_after(source, target, pose).to_png());
+            Ok(Attempt { picture: picture.transpose()?, ..found })
         })
     }
 }

@@ -59,6 +59,14 @@ fn the_lidar_pair_is_aligned_from_any_rotation_and_in_other_units_and_strangers_
     assert!(sandbox.picture("both.png").1.chunks(3).filter(|pixel| *pixel == [0, 114, 178]).count() > 1000);
 
     sandbox.write("target.ply", sample("lidar-target.ply"));
+    sandbox.write("map.xyz", sweep("lidar-source.ply", |point| point + Vector3::new(7e5, 4.5e6, 300.0)));
+    let found =
+        Matrix4::from_row_slice(&numbers(&sandbox.run("register run map.xyz target.ply")["transform"]));
+    assert!(
+        (found.transform_point(&Point3::new(7e5, 4.5e6, 300.0)).coords - known_pose().column(3).xyz()).norm()
+            < 0.1
+    );
+
     sandbox.write("hills.ply", scan(0, 30_000, 12.0, [-6.0; 2]));
     let (reply, _) = sandbox.expect(1, "register run hills.ply target.ply --out never.ply");
     assert!(

@@ -1,6 +1,6 @@
 //! Points as NumPy arrays, and as KITTI's bare floats.
 
-use std::io::Read;
+use std::io::{BufRead, Read};
 use std::path::Path;
 
 use npyz::{DType, NpyHeader, Order};
@@ -72,7 +72,7 @@ pub(super) fn read_npy(path: &Path, mut input: Box<dyn Input>, length: u64, visi
         let ((element, big_endian), (rows, count, is_turned)) =
             npy::element(&header.dtype()).zip(shape_of_points(header.shape())).ok_or_else(refuse)?;
         let (size, is_by_column) = (element.size(), is_turned != (header.order() == Order::Fortran));
-        for (index, name) in unnamed(count as usize).into_iter().enumerate() {
+        for (index, name) in unnamed(count as usize, false).into_iter().enumerate() {
             let (table, stride, offset) = match is_by_column {
                 true => (table + rows * (index * size) as u64, size, 0),
                 false => (table, count as usize * size, index * size),
@@ -95,7 +95,12 @@ pub(super) fn read_npy(path: &Path, mut input: Box<dyn Input>, length: u64, visi
 }
 
 /// x, y, z and reflectance. nuScenes, whose names end in `.pcd.bin`, adds a ring.
-pub(super) fn read_kitti(path: &Path, input: Box<dyn Input>, length: u64, visit: Visitor) -> Result<Facts> {
+pub(super) fn read_kitti(
+    path: &Path,
+    mut input: Box<dyn Input>,
+    length: u64,
+    visit: Visitor,
+) -> Result<Facts> {
     let names = &["x", "y", "z", "reflectance", "ring"]
         [..4 + usize::from(has_extension(&path.with_extension(""), "pcd"))];
     let stride = 4 * names.len();
@@ -106,6 +111,9 @@ pub(super) fn read_kitti(path: &Path, input: Box<dyn Input>, length: u64, visit:
         return Err(refuse(&format!(
             "its {length} bytes are no multiple of {stride}, so it is cut off or of another kind"
         )));
+    }
+    if let Some(floats) = other_period(input.fill_buf().map_err(Error::reading(path))?, names.len()) {
+        return Err(refuse(&format!("it seems to have {floats} floats a point, so save it as .npy")));
     }
     let column = |(index, name): (usize, &&str)| Column {
         name: name.to_string(),
@@ -137,4 +145,19 @@ pub(super) fn read_kitti(path: &Path, input: Box<dyn Input>, length: u64, visit:
     } else {
         Ok(facts)
     }
+}
+
+/// A number of floats after which the values repeat their kind clearly better than after `expected`.
+fn other_period(start: &[u8], expected: usize) -> Option<usize> {
+    let floats: Vec<_> =
+        start.as_chunks().0.iter().take(4096).map(|bytes| f64::from(f32::from_le_bytes(*bytes))).collect();
+    let change = |period: usize| {
+        floats
+            .iter()
+            .zip(&floats[period..])
+            .map(|(a, b)| (a - b).abs())
+            .filter(|gap| gap.is_finite())
+            .sum::<f64>()
+    };
+    (3..=7).filter(|_| floats.len() >= 400).find(|&period| change(period) < 0.7 * change(expected))
 }

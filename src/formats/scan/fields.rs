@@ -4,8 +4,34 @@ use super::{Attributes, Point};
 
 /// As PCL, PDAL, CGAL, CloudCompare, ParaView, surveyors and the common datasets name them. The first wins.
 const NAMES: [&[&str]; 10] = [
-    &["x", "easting", "east", "posx", "positionx", "pointx", "xcoord", "xcoordinate", "xm", "points0", "e"],
-    &["y", "northing", "north", "posy", "positiony", "pointy", "ycoord", "ycoordinate", "ym", "points1", "n"],
+    &[
+        "x",
+        "easting",
+        "east",
+        "posx",
+        "positionx",
+        "pointx",
+        "xcoord",
+        "xcoordinate",
+        "xm",
+        "fieldx",
+        "points0",
+        "e",
+    ],
+    &[
+        "y",
+        "northing",
+        "north",
+        "posy",
+        "positiony",
+        "pointy",
+        "ycoord",
+        "ycoordinate",
+        "ym",
+        "fieldy",
+        "points1",
+        "n",
+    ],
     &[
         "z",
         "elevation",
@@ -16,6 +42,7 @@ const NAMES: [&[&str]; 10] = [
         "zcoord",
         "zcoordinate",
         "zm",
+        "fieldz",
         "points2",
         "height",
         "altitude",
@@ -74,10 +101,10 @@ impl Point {
 }
 
 /// Names for so many columns that have none. Whether they hold normals is for [`NormalGuess`] to say.
-pub(super) fn unnamed(columns: usize) -> Vec<String> {
+pub(super) fn unnamed(columns: usize, has_normal_first: bool) -> Vec<String> {
     let known: &[&str] = match columns {
+        6.. if has_normal_first || columns == 6 => &["x", "y", "z", "nx", "ny", "nz"],
         4 | 7 => &["x", "y", "z", "intensity"],
-        6 => &["x", "y", "z", "nx", "ny", "nz"],
         // Colours come before normals.
         9 => &["x", "y", "z", "", "", "", "nx", "ny", "nz"],
         _ => &["x", "y", "z"],
@@ -91,25 +118,28 @@ pub(super) fn unnamed(columns: usize) -> Vec<String> {
     (0..columns).map(name).collect()
 }
 
-/// Unnamed columns are normals if every row's have unit length, or none.
+/// Unnamed columns are normals if every row's have unit length, or none. Colours may too, but are never negative.
 #[derive(Default)]
 pub(super) struct NormalGuess {
+    has_negative: bool,
     is_refuted: bool,
 }
 
 impl NormalGuess {
     pub(super) fn add(&mut self, point: &Point) {
         let squared: f64 = point.normal.iter().map(|axis| axis * axis).sum();
+        self.has_negative |= point.normal.iter().any(|&axis| axis < 0.0);
         self.is_refuted |= squared != 0.0 && (squared - 1.0).abs() > 0.05;
     }
 
     /// Whether they are. If not, they lose their names.
     pub(super) fn settle(self, fields: &mut [String]) -> bool {
+        let are_normals = self.has_negative && !self.is_refuted;
         for (index, name) in
-            fields.iter_mut().enumerate().filter(|(_, name)| self.is_refuted && name.starts_with('n'))
+            fields.iter_mut().enumerate().filter(|(_, name)| !are_normals && name.starts_with('n'))
         {
             *name = format!("column {}", index + 1);
         }
-        !self.is_refuted
+        are_normals
     }
 }

@@ -83,9 +83,7 @@ impl ScanFile {
             Format::Ply => ply::read(path, &mut input, length, screen),
             Format::Las => las::read(path, input, length, screen),
             Format::Pcd => pcd::read(path, input, length, screen),
-            Format::Table | Format::Pts => {
-                table::read(text::Lines::decoding(path, input)?, format == Format::Pts, screen)
-            }
+            Format::Table | Format::Pts => table::read(text::Lines::decoding(path, input)?, screen),
             Format::Npy => array::read_npy(path, input, length, screen),
             Format::Kitti => array::read_kitti(path, input, length, screen),
             Format::Off => mesh::read_off(text::Lines::decoding(path, input)?, screen),

@@ -169,10 +169,15 @@ fn tables_are_read_as_they_were_meant() {
         "# columns: x y z\n1.2345D3\t\u{2212}2\t\t3\nNA 0 0\n4 5 6.25\n\x1a",
         "sep=;\nNorthing;Easting;Elevation\nm;m;m\n-2;1.234,5;3\n5;4;6,25\n",
         "\"x\" \"y\" \"z\"\n\"1\" 1234.5 -2 3\n\"2\" 4 5 6.25\n",
+        "# columns: x y z\n1234.5 -2 3 7\n4 5 6.25 8\n",
+        "# these are x y z\n1234.5\t-2\t3\tlow veg\t\n9\t\t9\ta\tb\n4\t5\t6.25\t\t1\n",
+        "%time,field.x,field.y,field.z\n2\n9,1234.5,-2,3\n9,4,5,6.25\n",
+        "0\t1\t2\n1234.5\t-2\t3\n4\t5\t6.25\n",
         ",0,1,2\n0,\"1,234.5\",-2,3\n1,4,5,6.25\n",
     ] {
         assert_eq!(positions("a.csv", text), [[1234.5, -2.0, 3.0], [4.0, 5.0, 6.25]], "{text}");
     }
+    assert_eq!(positions("a.xyz", "0 1 2\n3 4 5\n"), [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]);
 }
 
 #[test]
@@ -189,7 +194,9 @@ fn what_is_ambiguous_or_promises_too_much_is_refused() {
         ("a.csv", "P1,1,2,3\n", "names every column"),
         ("a.csv", "id,a,b,c\n7,1,2,3\n", "no x, y and z"),
         ("a.csv", "x,y,z\n1,5,2,5,3,5\n", "6 values under 3 names"),
-        ("a.xyz", "1 9 9 9\n2 9 9 9\n3 9 9 9\n4 9 9 9\n5 9 9 9\n", "counts the points"),
+        ("a.xyz", "1 9 9 9\n2 9 9 9\n3 9 9 9\n4 9 9 9\n8 9.5 9 9\n", "counts the points"),
+        ("a.txt", "# Point ID X Y Z\n7 1 2 3\n", "4 values under 5 names"),
+        ("a.asc", "//X,Y,Z\n400\n1,2,3\n", "after 1 of its 400"),
         ("a.xyz", "1 2 3\n4 5", "may be cut off"),
         ("a.xyz", "1 2 x\n4 5 6\n", "line 1"),
         ("a.pcd", &pcd("binary\n123456789012"), "cut off"),
@@ -201,6 +208,12 @@ fn what_is_ambiguous_or_promises_too_much_is_refused() {
         let message = read(name, text).map(|(points, _)| points).unwrap_err().to_string();
         assert!(message.contains(cause) && message.contains(name), "{text}: {message}");
     }
+}
+
+#[test]
+fn bare_floats_of_another_layout_are_refused() {
+    let rows = (0..400).flat_map(|row| [12.0 + f64::from(row % 7), 23.0, 2.0, 100.0, 150.0, 200.0]);
+    assert!(read("a.bin", floats(rows)).unwrap_err().to_string().contains("6 floats a point"));
 }
 
 #[test]
@@ -219,7 +232,9 @@ fn normals_and_viewpoints_are_used_and_colours_are_not_taken_for_them() {
         assert_eq!(normal(name, text), Some([0.0, -1.0, 0.0]), "{name}");
     }
     assert_eq!(read("a.pcd", pcd).unwrap().1.viewpoint, Some([1.0, 2.0, 3.0]));
-    assert_eq!(normal("a.xyz", "1 2 3 0 1 0\n1 2 3 0.2 0.3 0.1\n"), None);
+    assert_eq!(normal("a.txt", "1 2 3 0 -1 0 12\n"), Some([0.0, -1.0, 0.0]));
+    assert_eq!(normal("a.xyzrgb", "1 2 3 1 0 0\n"), None);
+    assert_eq!(normal("a.xyz", "1 2 3 0 -1 0\n1 2 3 0.2 0.3 0.1\n"), None);
     assert_eq!(normal("a.obj", "v 1 2 3\nv 1 2 4\nvn 0 1 0\nvn 1 0 0\nf 1//2 2//1\n"), None);
 }
 

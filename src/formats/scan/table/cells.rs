@@ -27,9 +27,12 @@ pub(super) fn split(line: &str, delimiter: Delimiter) -> Vec<&str> {
 /// For a line of names or of values. A comma between digits may be a decimal mark, so it is the last guess.
 pub(super) fn delimiter(line: &str) -> Delimiter {
     let splits = |delimiter: &char| split(line, Some(*delimiter)).len() >= 3;
-    let words = split(line, None);
-    let is_spaced = words.len() >= 3
-        && words[..3].iter().all(|word| !word.ends_with(',') && Marks::default().number(word).is_some());
+    let starts_with_numbers = |delimiter| {
+        let is_number =
+            |cell: &&str| !cell.is_empty() && !cell.ends_with(',') && Marks::default().number(cell).is_some();
+        split(line, delimiter).get(..3).is_some_and(|cells| cells.iter().all(is_number))
+    };
+    let is_spaced = starts_with_numbers(None) && !starts_with_numbers(Some('\t'));
     let is_tabbed = splits(&'\t') && !line.contains(",\t");
     [';', '|'].into_iter().find(splits).or(if is_spaced {
         None
