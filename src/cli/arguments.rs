@@ -143,7 +143,7 @@ pub(super) enum Command {
         #[command(flatten)]
         keypoints: Keypoints,
     },
-    /// Write keypoints of scans, each with a descriptor, as DIR/<stem>.npz
+    /// Write keypoints of scans, each with a descriptor, as an .npz for each scan
     #[command(after_help = "Example: leanburn describe runs/descriptors scans/*.ply --out descriptors")]
     Describe {
         #[command(flatten)]

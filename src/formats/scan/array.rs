@@ -159,5 +159,6 @@ fn other_period(start: &[u8], expected: usize) -> Option<usize> {
             .filter(|gap| gap.is_finite())
             .sum::<f64>()
     };
-    (3..=7).filter(|_| floats.len() >= 400).find(|&period| change(period) < 0.7 * change(expected))
+    let best = (3..=7).filter(|_| floats.len() >= 400).min_by(|&a, &b| change(a).total_cmp(&change(b)))?;
+    (change(best) < 0.7 * change(expected)).then_some(best)
 }

@@ -50,7 +50,7 @@ pub(super) fn rehearse(batch: &PaperBatch) -> Block {
     let (views, ledger) = (batch.split.samples, batch.ledger);
     ledger.layer("contrast");
     // Similarities and copies of the codewords: in the softmax, and going back through the product.
-    ledger.touch(Kind::Scratch, (3 * views + 7 * CODE).max(views + 11 * CODE) * views * FLOAT + MIB);
+    ledger.touch(Kind::Scratch, (3 * views + 4 * CODE).max(views + 10 * CODE) * views * FLOAT + MIB);
     ledger.hold(Kind::Activations, 2 * views * CODE * FLOAT)
 }
 
