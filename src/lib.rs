@@ -24,6 +24,7 @@ mod interrupt;
 mod picture;
 mod plot;
 mod random;
+mod samples;
 mod settings;
 mod size;
 mod table;

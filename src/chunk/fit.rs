@@ -113,7 +113,7 @@ impl Chunks {
     ) -> Result<Fit, Error> {
         let (whole, profiler, inventory) =
             (Self::new(samples, samples), Profiler::new()?, Inventory::of(model));
-        process::settle_floor();
+        memory::image::settle();
         stock::settle_matmul_residue();
         if inventory.has_convolutions {
             stock::keep_matmuls_on_their_threads();

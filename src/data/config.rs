@@ -14,6 +14,7 @@ use crate::cloud::{Geometry, Scale, TileSurvey, VOXELS_IN_RADIUS};
 use crate::error::{Error, Result};
 use crate::formats::image::ImageFile;
 use crate::formats::scan::{ScanFile, holds_points, is_coordinate};
+use crate::samples::{AERIAL, FASHION, SWEEP};
 use crate::settings::Settings;
 use crate::size::counted;
 
@@ -21,9 +22,6 @@ use crate::size::counted;
 pub(crate) const MOST_POINTS: usize = 1 << 20;
 pub(crate) const MOST_CLASSES: usize = 1024;
 const LENGTH: &str = "a length above 0";
-static SWEEP: &[u8] = include_bytes!("../../data/lidar-source.ply");
-static AERIAL: &[u8] = include_bytes!("../../data/aerial.ply");
-static FASHION: &[u8] = include_bytes!("../../data/fashion-idx3-ubyte.gz");
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct DataConfig {
@@ -146,7 +144,7 @@ impl DataConfig {
             Preparation::Images { .. } => {
                 let sample = files
                     .is_empty()
-                    .then(|| ImageFile::built_in("the built-in Fashion-MNIST images", FASHION));
+                    .then(|| ImageFile::built_in("the built-in Fashion-MNIST images", FASHION.bytes()));
                 let files = files.iter().map(|path| ImageFile::at(path)).chain(sample);
                 Box::new(WithNoise::new(Images::survey(files, shapes[0].clone(), seed, batch)?, shapes, seed))
             }
@@ -202,12 +200,13 @@ impl DataConfig {
     }
 
     fn scans(&self, files: Vec<PathBuf>) -> impl ExactSizeIterator<Item = ScanFile> + use<> {
-        let sample = match self.preparation {
-            Preparation::Blocks(_) => ScanFile::built_in("the built-in aerial tile", AERIAL),
-            _ => ScanFile::built_in("the built-in lidar scan", SWEEP),
+        let (name, sample) = match self.preparation {
+            Preparation::Blocks(_) => ("the built-in aerial tile", &AERIAL),
+            _ => ("the built-in lidar scan", &SWEEP),
         };
+        let built_in = move || ScanFile::built_in(name, sample.bytes());
         (0..files.len().max(1))
-            .map(move |index| files.get(index).map_or(sample.clone(), |path| ScanFile::at(path)))
+            .map(move |index| files.get(index).map_or_else(built_in, |path| ScanFile::at(path)))
     }
 
     fn holds_arrays(&self, files: &[PathBuf]) -> Result<bool> {

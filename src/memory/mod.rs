@@ -5,6 +5,7 @@
 
 mod allocator;
 mod fused;
+pub(crate) mod image;
 pub(crate) mod ledger;
 mod module_size;
 #[cfg(target_os = "linux")]

@@ -75,7 +75,7 @@ impl Plan {
 
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        super::process::settle_floor();
+        super::image::settle();
         on_threads(self.threads, || {
             if self.strategy != Strategy::Fused {
                 super::stock::settle_matmul_residue();

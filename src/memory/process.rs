@@ -2,9 +2,7 @@
 //! the readings are `None`.
 
 use std::fs::read_to_string;
-use std::ops::Range;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use crate::error::{Error, Result};
 use crate::size::{KIB, MIB};
@@ -44,40 +42,7 @@ pub(crate) fn peak_rss() -> Option<usize> {
 
 /// What the process takes before any tensor: its code, small allocations and threads.
 pub(crate) fn floor(threads: usize, busy: usize) -> usize {
-    let image = IMAGE.as_ref().map_or(32 * MIB, |mappings| mappings.iter().map(Range::len).sum());
-    image + SMALL_CHANGE + threads * PER_THREAD + busy * PER_BUSY_THREAD
-}
-
-/// Maps in the program's code now. Left to page faults, anything from half to all of it would count
-/// towards the RSS, depending on the page cache, and a budget would have to allow for all of it anyway.
-/// These are clean pages that the kernel shares and can drop.
-pub(crate) fn settle_floor() {
-    #[cfg(target_os = "linux")]
-    for mapping in IMAGE.iter().flatten() {
-        // SAFETY: this advice only reads, and fails harmlessly on a range that is no longer mapped.
-        unsafe {
-            libc::madvise(
-                std::ptr::without_provenance_mut(mapping.start),
-                mapping.len(),
-                libc::MADV_POPULATE_READ,
-            )
-        };
-    }
-}
-
-static IMAGE: LazyLock<Option<Vec<Range<usize>>>> =
-    LazyLock::new(|| read_to_string("/proc/self/maps").ok().map(|maps| mapped_files(&maps)));
-
-/// The addresses of the readable ones.
-fn mapped_files(maps: &str) -> Vec<Range<usize>> {
-    let addresses = |line: &str| {
-        let [range, permissions, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let (start, end) = range.split_once('-').filter(|_| permissions.starts_with('r') && inode != "0")?;
-        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
-    };
-    maps.lines().filter_map(addresses).collect()
+    super::image::bytes() + SMALL_CHANGE + threads * PER_THREAD + busy * PER_BUSY_THREAD
 }
 
 /// [`available`] in a message.
@@ -147,11 +112,5 @@ mod tests {
         // In a container, version 1 names a group that is mounted as the root.
         assert_eq!(cgroup_room(root.path(), "3:cpu:/\n4:memory:/docker/abc\n0::/\n"), Some(400));
         assert_eq!(cgroup_room(root.path(), "0::/\n"), None);
-    }
-
-    #[test]
-    fn the_image_is_the_readable_file_mappings() {
-        let maps = "1000-4000 r-xp 0 fe:00 7 /bin/a\n4000-9000 ---p 0 fe:00 7 /bin/a\n9000-f000 rw-p 0 00:00 0 [heap]\n";
-        assert_eq!(mapped_files(maps), vec![0x1000..0x4000; 1]);
     }
 }

@@ -110,8 +110,9 @@ impl<'a> Workload<'a> {
 
         ledger.phase("load model");
         let _weights = ledger.hold(Kind::Weights, self.weight_bytes);
-        // Loading makes each tensor anew while the old ones live.
-        ledger.touch(Kind::Scratch, self.weight_bytes + self.largest_layer * FLOAT + BUFFER_BYTES);
+        // Loading a file makes each tensor anew while the old ones live.
+        let loaded = self.config.model.weights.as_ref().map_or(0, |_| self.weight_bytes + BUFFER_BYTES);
+        ledger.touch(Kind::Scratch, loaded + self.largest_layer * FLOAT);
         let _packing = (plan.strategy != Strategy::Fused)
             .then(|| ledger.hold(Kind::Scratch, stock::matmul_residue(plan.threads)));
         let is_training = self.work == Work::Train;

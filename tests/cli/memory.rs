@@ -24,6 +24,9 @@ fn summary_sizes_the_full_batch_and_one_of_terabytes() {
     assert_eq!(layers.iter().map(|layer| number(&layer["parameters"])).sum::<f64>(), 1_017_096.0);
     assert_eq!(sandbox.picture("memory.png").0, [1400, 960]);
 
+    // The whole zoo's code and samples must leave room for this.
+    assert_eq!(sandbox.run("summary --config pointcloud-full.toml --set memory.budget=64MiB")["fits"], true);
+
     let huge = sandbox
         .run("summary --config pointcloud-full.toml --input 1000000,1024,4 --set memory.strategy=plain");
     assert!(number(&huge["peak_bytes"]) > 30e12 && huge["fits"] == false, "{}", huge["peak_bytes"]);
