@@ -19,6 +19,8 @@ use crate::table::table;
 
 /// Small allocations and stacks that a long run adds.
 const SLACK: usize = 3 * MIB;
+/// The share of the room that a probe aims at. How threads overlap moves a peak by a few percent.
+const AIM: f64 = 0.88;
 
 /// The layers from one norm call up to the next.
 #[derive(Clone, Debug)]
@@ -136,13 +138,17 @@ impl Chunks {
             });
         }
         loop {
-            let next = ((chunk as f64 * (allowed_bytes - base) as f64 / peak as f64) as usize)
+            let next = ((chunk as f64 * AIM * (allowed_bytes - base) as f64 / peak as f64) as usize)
                 .min(2 * chunk)
                 .min(samples);
             if next <= chunk || next < samples && next < chunk + chunk / 10 {
                 break;
             }
-            (chunk, peak) = (next, prober.peak(next, false)?);
+            let found = prober.peak(next, false)?;
+            if with_update(found) > allowed_bytes {
+                break;
+            }
+            (chunk, peak) = (next, found);
         }
 
         // A single pass holds more, so it is probed on smaller chunks.
