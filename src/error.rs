@@ -19,20 +19,35 @@ pub(crate) enum Error {
     File { path: PathBuf, problem: String },
     #[error("this needs {} ({needed} bytes), but {limit} is {}. {advice}", Bytes(*needed), Bytes(*allowed))]
     Budget { needed: usize, allowed: usize, limit: &'static str, advice: String },
-    #[error("cannot write {}: {source}", path.display())]
+    #[error("cannot write {}: {source}{}", path.display(), remedy(source))]
     Write { path: PathBuf, source: io::Error },
-    /// `kept` says which weights were saved.
-    #[error("{what}{kept}. {advice}")]
-    NotFinite { what: String, kept: String, advice: &'static str },
+    #[error("{}: it has format version {found}, and this leanburn reads up to {known}; upgrade leanburn", path.display())]
+    Newer { path: PathBuf, found: u64, known: u32 },
+    #[error("{what}. {advice}")]
+    NotFinite { what: String, advice: &'static str },
     #[error("{0}")]
     Failed(String),
-    #[error("interrupted{0}")]
-    Interrupted(String),
+    #[error("interrupted")]
+    Interrupted,
+    /// A run that ended on the way. `kept` says what its folder holds.
+    #[error("{cause}\n  {kept}")]
+    Stopped { cause: Box<Error>, kept: String },
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "; free some space",
+        _ => "",
+    }
 }
 
 impl Error {
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn check_version(path: &Path, found: u64, known: u32) -> Result<()> {
+        if found > known.into() { Err(Self::Newer { path: path.into(), found, known }) } else { Ok(()) }
     }
 
     /// For `map_err` on a read.
@@ -51,9 +66,15 @@ impl Error {
 
     pub(crate) fn exit_status(&self) -> u8 {
         match self {
-            Self::Usage(_) | Self::Setting { .. } | Self::File { .. } | Self::Budget { .. } => 2,
+            Self::Usage(_)
+            | Self::Setting { .. }
+            | Self::File { .. }
+            | Self::Newer { .. }
+            | Self::Budget { .. } => 2,
             Self::Write { .. } | Self::NotFinite { .. } | Self::Failed(_) => 1,
-            Self::Interrupted(_) => 130,
+            Self::Interrupted => 130,
+            Self::Stopped { cause, .. } if cause.exit_status() == 130 => 130,
+            Self::Stopped { .. } => 1,
         }
     }
 }

@@ -82,6 +82,15 @@ impl ParameterGradients {
         self.sums.get(&id).map(Vec::as_slice)
     }
 
+    /// The L2 norm of those of `parameters`, summed in their order.
+    pub(crate) fn norm(&self, parameters: impl Iterator<Item = ParamId>) -> f64 {
+        let mut lanes = [0.0; 8];
+        for values in parameters.filter_map(|id| self.of(id)).flat_map(|gradient| gradient.chunks(8)) {
+            lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane += value * value);
+        }
+        lanes.iter().sum::<f64>().sqrt()
+    }
+
     pub(crate) fn bytes(parameters: usize) -> usize {
         parameters * size_of::<f64>()
     }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use super::array_arguments::{MaxArguments, WindowCountArguments};
-use super::shared_arguments::{
-    ConfigArguments, Keypoints, ModelArguments, Overrides, SubjectArguments, choice, count,
-};
+use super::completions::Program;
+use super::shared_arguments::{Keypoints, ModelArguments, Overrides, SubjectArguments, choice, count};
 use crate::memory::plan::Strategy;
 use crate::models::Part;
 use crate::tasks::bench::WORKER_COMMAND;
+use crate::tasks::export::Precision;
 
 /// Train models that do not fit in memory: with the whole batch's answer, within a budget, and fast.
 #[derive(Parser)]
@@ -27,14 +27,23 @@ pub(super) struct Arguments {
 pub(super) enum Command {
     /// Train a model and fill its run folder
     #[command(
-        after_help = "Example: train --config pointcloud.toml --set data.path=scans/ --set memory.budget=128MiB"
+        after_help = "Example: train --config pointcloud.toml --set data.path=scans/ --set memory.budget=128MiB\n         train --resume runs/pointcloud --set train.steps=1000"
     )]
     Train {
+        /// A TOML file, or a preset's name such as pointcloud.toml
+        #[arg(long, value_name = "FILE", required_unless_present = "resume")]
+        config: Option<PathBuf>,
         #[command(flatten)]
-        config: ConfigArguments,
+        overrides: Overrides,
+        /// Go on from the run's latest checkpoint [default: train.out, else this config's newest run]
+        #[arg(long, value_name = "RUN", num_args = 0..=1, conflicts_with = "overwrite")]
+        resume: Option<Option<PathBuf>>,
         /// Replace the run that train.out holds
         #[arg(long)]
         overwrite: bool,
+        /// Save and exit after this step
+        #[arg(long, value_name = "N", value_parser = count, allow_hyphen_values = true)]
+        stop_after: Option<usize>,
     },
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
@@ -100,6 +109,23 @@ pub(super) enum Command {
         /// Of a ppf-foldnet, encoder (the default) or whole; of a dcgan, generator (the default), discriminator or whole
         #[arg(long, value_parser = choice::<Part>)]
         part: Option<Part>,
+    },
+    /// Write a model's weights, or its graph, for PyTorch, Burn, NumPy or an ONNX runtime
+    #[command(
+        after_help = "Example: leanburn export runs/pointcloud --out encoder.onnx\n         leanburn export runs/gan --part generator --dtype f16 --out generator.safetensors"
+    )]
+    Export {
+        #[command(flatten)]
+        model: ModelArguments,
+        /// Ends in .safetensors, .bpk, .npz or .onnx
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// encoder, generator, discriminator or whole [default: whole; for ONNX, what infer runs]
+        #[arg(long, value_parser = choice::<Part>)]
+        part: Option<Part>,
+        /// f32, f16 or bf16
+        #[arg(long, default_value = "f32", value_parser = choice::<Precision>)]
+        dtype: Precision,
     },
     /// Write a scan back with a class for every point, and all else as it is
     #[command(
@@ -180,7 +206,7 @@ pub(super) enum Command {
     /// Show what a scan, an array or a weights file holds
     #[command(after_help = "Example: leanburn info room.pcd")]
     Info {
-        /// A scan, an .npy or .npz, a safetensors file or a run folder
+        /// A scan, an .npy or .npz, a weights file or a run folder
         file: PathBuf,
     },
     /// Write the point-pair features of a scan, as [patches, points, 4]
@@ -208,4 +234,16 @@ pub(super) enum Command {
         after_help = "Example: leanburn window-count mask.npy --window 40x40 --out counts.npy --png counts.png"
     )]
     WindowCount(WindowCountArguments),
+    /// Print the JSON schema of a config, for editors
+    #[command(after_help = "Example: leanburn schema > leanburn.schema.json")]
+    Schema,
+    /// Print a script that completes commands and flags in a shell
+    #[command(
+        after_help = "Example: leanburn completions bash > ~/.local/share/bash-completion/completions/leanburn\n         leanburn completions fish train > ~/.config/fish/completions/train.fish"
+    )]
+    Completions {
+        shell: clap_complete::Shell,
+        #[arg(default_value = "leanburn")]
+        program: Program,
+    },
 }

@@ -1,5 +1,7 @@
 //! Everything that goes to stderr: notes, warnings and progress.
 
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -22,6 +24,12 @@ pub(super) fn install() {
     if log::set_logger(&Logger).is_ok() {
         log::set_max_level(LevelFilter::Info);
     }
+    // A limit on file sizes is then a write that fails, and no silent death.
+    #[cfg(unix)]
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
+    };
     let stop = || {
         if crate::interrupt::request() {
             std::process::exit(130);
@@ -41,6 +49,14 @@ pub(super) fn say(line: &str) {
     }
 }
 
+/// Data is looked through more than once, and its warnings are given once. Only so many are remembered.
+fn is_new(warning: &Record) -> bool {
+    static GIVEN: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(warning.args().to_string());
+    let mut given = GIVEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if given.len() < 4096 { given.insert(hash) } else { !given.contains(&hash) }
+}
+
 struct Logger;
 
 impl Log for Logger {
@@ -49,7 +65,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        if self.enabled(record.metadata()) {
+        if self.enabled(record.metadata()) && (record.level() != Level::Warn || is_new(record)) {
             say(&format!(
                 "{}{}",
                 if record.level() == Level::Warn { "warning: " } else { "" },
@@ -65,6 +81,7 @@ impl Log for Logger {
 #[derive(Default)]
 pub(super) struct Progress {
     count: usize,
+    skipped: usize,
     noun: &'static str,
     start: Option<Instant>,
     last_line: Option<Instant>,
@@ -72,7 +89,7 @@ pub(super) struct Progress {
 
 impl Watcher for Progress {
     fn start(&mut self, count: usize, noun: &'static str) {
-        *self = Self { count, noun, start: Some(Instant::now()), last_line: None };
+        *self = Self { count, skipped: 0, noun, start: Some(Instant::now()), last_line: None };
         let new = ProgressBar::new(count as u64);
         if std::io::stderr().is_terminal() && !new.is_hidden() {
             let style = ProgressStyle::with_template("{spinner} {wide_bar} {pos}/{len} {msg}");
@@ -82,8 +99,14 @@ impl Watcher for Progress {
         }
     }
 
+    fn skip(&mut self, done: usize) {
+        self.skipped = done;
+        bar().iter().for_each(|bar| bar.set_position(done as u64));
+    }
+
     fn advance(&mut self, done: usize, status: &str) {
-        let pace = self.start.map_or(0.0, |start| start.elapsed().as_secs_f64()) / done as f64;
+        let pace =
+            self.start.map_or(0.0, |start| start.elapsed().as_secs_f64()) / (done - self.skipped) as f64;
         let left = HumanDuration(Duration::from_secs_f64(pace * (self.count - done) as f64));
         let status = format!("{status}{}{left:#} left", if status.is_empty() { "" } else { ", " });
         if let Some(bar) = &*bar() {

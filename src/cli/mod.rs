@@ -2,6 +2,7 @@
 
 mod arguments;
 mod array_arguments;
+mod completions;
 mod console;
 mod scans;
 mod scores;
@@ -21,9 +22,9 @@ use serde_json::json;
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
 use crate::tasks::{
-    bench, describe, evaluate, infer, info, init, patches, register, sample, segment, summary,
+    bench, describe, evaluate, export, infer, info, init, patches, register, sample, segment, summary,
 };
-use crate::train::{self, Destination, RunConfig};
+use crate::train::{Launch, RunConfig, schema};
 
 /// Runs `leanburn` with these arguments, the program's name first.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -81,17 +82,17 @@ impl Reply {
 fn execute(command: Command) -> Result<Reply> {
     Isa::requested().map_err(Error::Usage)?;
     match command {
-        Command::Train { config, overwrite } => {
-            let name = config.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            let config = RunConfig::read_for_data(config.settings()?)?;
-            let destination = match config.train.out.clone() {
-                Some(path) => Destination::Named { path, overwrite },
-                None => Destination::NextFree { name },
-            };
-            Reply::new(
-                train::train(&config, &destination, &mut console::Progress::default())?,
-                text::training,
-            )
+        Command::Train { config, overrides, resume, overwrite, stop_after } => {
+            let launch = Launch { config, overrides: overrides.read()?, resume, overwrite, stop_after };
+            Reply::new(launch.train(&mut console::Progress::default())?, text::training)
+        }
+        Command::Export { model, out, part, dtype } => {
+            Reply::new(export::export(&model.read()?, part, dtype, &out)?, text::exported)
+        }
+        Command::Schema => Reply::new(schema::schema(), |schema| format!("{schema:#}")),
+        Command::Completions { shell, program } => {
+            let script = completions::script(shell, program);
+            Reply::new(json!({ "script": script }), |_| script.trim_end().into())
         }
         Command::Init { name, overwrite } => {
             let file = init::init(&name, overwrite)?;

@@ -46,8 +46,11 @@ impl Overrides {
 
 #[derive(Args)]
 pub(super) struct ModelArguments {
-    /// A run folder or a safetensors file
+    /// A run folder or a weights file
     model: PathBuf,
+    /// Of a run folder, the weights with the lowest validation loss in place of the latest
+    #[arg(long)]
+    best: bool,
     /// The model's settings, for weights that leanburn did not write
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -62,29 +65,17 @@ impl ModelArguments {
 
     pub(super) fn read_for(&self, scans: &[PathBuf]) -> Result<RunConfig> {
         let file = self.config.as_deref().map(presets::settings).transpose()?;
-        infer::model_config(&self.model, file, self.overrides.read()?, scans)
-    }
-}
-
-#[derive(Args)]
-pub(super) struct ConfigArguments {
-    /// A TOML file, or a preset's name such as pointcloud.toml
-    #[arg(long, value_name = "FILE")]
-    pub(super) config: PathBuf,
-    #[command(flatten)]
-    overrides: Overrides,
-}
-
-impl ConfigArguments {
-    pub(super) fn settings(&self) -> Result<Settings> {
-        self.overrides.over(Some(&self.config))
+        infer::model_config(&self.model, self.best, file, self.overrides.read()?, scans)
     }
 }
 
 #[derive(Args)]
 pub(super) struct SubjectArguments {
+    /// A TOML file, or a preset's name such as pointcloud.toml
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
     #[command(flatten)]
-    config: ConfigArguments,
+    overrides: Overrides,
     /// One batch of random values, as in 2048,1024,4, in place of the config's data
     #[arg(long, value_name = "SHAPE", value_parser = shape, allow_hyphen_values = true)]
     input: Option<Shape>,
@@ -97,7 +88,7 @@ impl SubjectArguments {
     pub(super) fn read(self) -> Result<Subject> {
         let read = if self.input.is_some() { RunConfig::read } else { RunConfig::read_for_data };
         Ok(Subject {
-            config: read(self.config.settings()?)?,
+            config: read(self.overrides.over(Some(&self.config))?)?,
             input: self.input.map(|shape| shape.0),
             inference: self.inference,
         })

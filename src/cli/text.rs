@@ -7,6 +7,7 @@ use crate::size::{Bytes, counted, grouped};
 use crate::table::table;
 use crate::tasks::ArrayReport;
 use crate::tasks::bench::{Bench, Row};
+use crate::tasks::export::Exported;
 use crate::tasks::summary::{Layer, Phase, Summary, Variant};
 use crate::train::Report;
 
@@ -21,16 +22,32 @@ fn size(bytes: usize) -> String {
 pub(super) fn training(report: &Report) -> String {
     let (steps, first, last) = (counted(report.steps, "step"), short(report.first_loss), short(report.loss));
     let figure = |(name, value): (&String, &serde_json::Value)| {
-        format!("; {name} {}", short(value.as_f64().unwrap_or(f64::NAN)))
+        format!(
+            "; {name} {}",
+            value
+                .as_u64()
+                .map_or_else(|| short(value.as_f64().unwrap_or(f64::NAN)), |whole| whole.to_string())
+        )
+    };
+    let rest = match report.total_steps - report.steps {
+        0 => String::new(),
+        rest => {
+            format!("\n`train --resume {}` takes the last {}", report.out.display(), counted(rest, "step"))
+        }
     };
     format!(
-        "{steps} of {} s; loss {first} to {last}{}\npeak RSS {} (predicted {}); the run is in {}",
+        "{steps} of {} s; loss {first} to {last}{}\npeak RSS {} (predicted {}); the run is in {}{rest}",
         short(report.seconds_per_step),
         report.figures.iter().map(figure).collect::<String>(),
         peak(report.peak_rss_bytes),
         Bytes(report.predicted_peak_bytes),
         report.out.display()
     )
+}
+
+pub(super) fn exported(report: &Exported) -> String {
+    let Exported { model, part, dtype, bytes, out, .. } = report;
+    format!("wrote {}: {model}, {part}, {dtype}, {}", out.display(), Bytes(*bytes))
 }
 
 pub(super) fn array(report: &ArrayReport) -> String {

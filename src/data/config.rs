@@ -9,7 +9,9 @@ use super::images::Images;
 use super::listing::{ARRAYS, IMAGES, SCANS, is_one_of, list_files};
 use super::noise::WithNoise;
 use super::tiles::Tiles;
-use super::{Arrays, Blocks, Layout, Occupancy, Scans, Schema, Source, Vocabulary, check_labelled};
+use super::{
+    Arrays, Blocks, Fingerprint, Layout, Occupancy, Scans, Schema, Source, Vocabulary, check_labelled,
+};
 use crate::cloud::{Geometry, Scale, TileSurvey, VOXELS_IN_RADIUS};
 use crate::error::{Error, Result};
 use crate::formats::image::ImageFile;
@@ -27,6 +29,7 @@ const LENGTH: &str = "a length above 0";
 pub(crate) struct DataConfig {
     /// Files and folders; `None` is the built-in sample.
     pub(crate) path: Option<Vec<PathBuf>>,
+    pub(crate) validation: Option<Vec<PathBuf>>,
     #[serde(flatten)]
     pub(crate) preparation: Preparation,
 }
@@ -153,6 +156,19 @@ impl DataConfig {
                 Box::new(Tiles::new(surveys.collect::<Result<_>>()?, blocks.clone(), seed, batch))
             }
         })
+    }
+
+    /// The validation data, prepared as for training but never distorted.
+    pub(crate) fn for_validation(&self) -> Self {
+        let mut preparation = self.preparation.clone();
+        if let Preparation::Blocks(blocks) = &mut preparation {
+            blocks.jitter = 0.0;
+        }
+        Self { path: self.validation.clone(), validation: None, preparation }
+    }
+
+    pub(crate) fn fingerprint(&self) -> Result<Fingerprint> {
+        Fingerprint::of(&self.files()?)
     }
 
     /// `None` if the data is arrays.

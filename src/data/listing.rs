@@ -6,6 +6,8 @@ use crate::error::{Error, Result};
 use crate::formats::has_extension;
 use crate::formats::scan::{ENDINGS, ScanFile};
 
+/// What marks a run's folder.
+pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
 const MOST_FILES: usize = 1_000_000;
 pub(super) const ARRAYS: [&str; 2] = ["npy", "npz"];
 
@@ -90,7 +92,7 @@ fn list_folder(folder: &Path, kind: &Kind, depth: usize, files: &mut Vec<PathBuf
         match path.is_dir() {
             _ if is_hidden => {}
             // A run's own pictures are no data.
-            true if path.join("metrics.jsonl").exists() => {}
+            true if path.join(METRICS_FILE).exists() => {}
             // Datasets are often unpacked beside their archives.
             false if has_extension(&path, "gz") && path.with_extension("").is_file() => {}
             true if kind.is_nested => list_folder(&path, kind, depth + 1, files)?,

@@ -9,6 +9,8 @@ use tempfile::NamedTempFile;
 use super::BUFFER_BYTES;
 use crate::error::{Error, Result};
 
+pub(crate) const PARTIAL_PREFIX: &str = ".partial-";
+
 /// Written beside its destination and renamed by [`commit`](Self::commit). Dropped, it leaves nothing.
 pub(crate) struct AtomicFile {
     path: PathBuf,
@@ -29,7 +31,7 @@ impl AtomicFile {
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         let file = fs::create_dir_all(folder)
-            .and_then(|()| builder.prefix(".partial-").tempfile_in(folder))
+            .and_then(|()| builder.prefix(PARTIAL_PREFIX).tempfile_in(folder))
             .map_err(|error| {
                 Error::file(
                     &path,

@@ -42,6 +42,10 @@ impl Element {
         with_element!(self, T => size_of::<T>())
     }
 
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
     pub(crate) fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }

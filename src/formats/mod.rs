@@ -2,16 +2,18 @@
 
 pub(crate) mod atomic;
 pub(crate) mod element;
+pub(crate) mod events;
 pub(crate) mod image;
 mod las;
 pub(crate) mod npy;
 pub(crate) mod npz;
+pub(crate) mod onnx;
 mod ply;
 pub(crate) mod scan;
 pub(crate) mod weights;
 
 use std::fs::File;
-use std::io::{BufRead, Seek};
+use std::io::{BufRead, Read, Seek};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -40,6 +42,22 @@ fn cut_off(path: &Path, promised: impl std::fmt::Display, held: u64) -> Error {
     let problem =
         format!("the file is cut off: its header promises {promised} bytes of data, and it holds {held}");
     Error::file(path, format_args!("{problem}; copy or export it again"))
+}
+
+/// Feeds `hasher` the whole file, and returns its length.
+pub(crate) fn checksum(path: &Path, hasher: &mut crc32fast::Hasher) -> Result<u64> {
+    let (mut file, mut buffer, mut length) =
+        (File::open(path).map_err(Error::reading(path))?, vec![0; BUFFER_BYTES], 0);
+    loop {
+        crate::interrupt::check()?;
+        match file.read(&mut buffer).map_err(Error::reading(path))? {
+            0 => return Ok(length),
+            count => {
+                hasher.update(&buffer[..count]);
+                length += count as u64;
+            }
+        }
+    }
 }
 
 /// Whether `path` ends in `extension`, in any case.

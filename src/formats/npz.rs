@@ -41,6 +41,10 @@ impl NpzFile {
         self.archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").into()).collect()
     }
 
+    pub(super) fn comment(&self) -> Option<String> {
+        String::from_utf8(self.archive.comment().into()).ok()
+    }
+
     /// Only its header is read. Its values can be read once it is [`unpack`](NpyFile::unpack)ed.
     pub(crate) fn array(&mut self, name: &str) -> Result<Option<NpyFile>> {
         let Some(index) = self.archive.index_for_name(&format!("{name}.npy")) else { return Ok(None) };
@@ -83,7 +87,11 @@ pub(super) fn unpack(path: &Path, index: usize) -> Result<Result<u64, TempPath>>
 }
 
 /// Each array is its name, type, shape and bytes.
-pub(crate) fn write(mut file: AtomicFile, arrays: &[(&str, Element, &[usize], &[u8])]) -> Result<()> {
+pub(crate) fn write(
+    mut file: AtomicFile,
+    arrays: &[(&str, Element, &[usize], &[u8])],
+    comment: &str,
+) -> Result<()> {
     let path = file.path().to_path_buf();
     let mut write = || -> io::Result<()> {
         let mut archive = ZipWriter::new(file.stream());
@@ -94,6 +102,7 @@ pub(crate) fn write(mut file: AtomicFile, arrays: &[(&str, Element, &[usize], &[
                 .write_all(&npy::header(*element, shape, false))
                 .and_then(|()| archive.write_all(bytes))?;
         }
+        archive.set_comment(comment)?;
         Ok(archive.finish().map(drop)?)
     };
     write().map_err(Error::writing(&path))?;

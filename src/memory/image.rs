@@ -28,38 +28,57 @@ pub(crate) fn settle() {
     }
 }
 
-/// The pages that a run does not read: other models' samples, and the tables that only a panic needs.
+/// The pages that a run does not read: other models' samples, and the tables that only the loader or a panic needs.
 fn spare() -> impl Iterator<Item = Range<usize>> {
     let samples =
         crate::samples::unused().map(|bytes| bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len());
     samples
-        .chain(unwind_tables())
+        .chain(TABLES.iter().cloned())
         .map(|bytes| bytes.start.next_multiple_of(page_size())..bytes.end / page_size() * page_size())
 }
 
-/// The executable's `.eh_frame_hdr`, and what follows it in a read-only segment, which is `.eh_frame`.
+static TABLES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| tables().unwrap_or_default());
+
+/// The executable's relocations and unwinding tables, by its section headers.
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-fn unwind_tables() -> Option<Range<usize>> {
-    // SAFETY: the kernel says where the executable's program headers are, and they stay mapped.
-    let headers: &[libc::Elf64_Phdr] = unsafe {
-        let first = std::ptr::NonNull::new(std::ptr::with_exposed_provenance_mut(libc::getauxval(
-            libc::AT_PHDR,
-        ) as usize))?;
-        std::slice::from_raw_parts(first.as_ptr(), libc::getauxval(libc::AT_PHNUM) as usize)
+fn tables() -> Option<Vec<Range<usize>>> {
+    use std::os::unix::fs::FileExt;
+
+    use libc::{Elf64_Ehdr, Elf64_Shdr};
+    const NAMES: [&[u8]; 4] = [b".rela.dyn", b".gcc_except_table", b".eh_frame_hdr", b".eh_frame"];
+    const WRITABLE: u64 = 1;
+
+    let file = std::fs::File::open("/proc/self/exe").ok()?;
+    let read = |offset: u64, length: usize| {
+        let mut bytes = vec![0; length];
+        file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
     };
-    let start_of =
-        |kind| headers.iter().find(|header| header.p_type == kind).map(|header| header.p_vaddr as usize);
-    let (base, start) =
-        (headers.as_ptr().addr() - start_of(libc::PT_PHDR)?, start_of(libc::PT_GNU_EH_FRAME)?);
-    let segments =
-        headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags == libc::PF_R);
-    let mut segments =
-        segments.map(|header| header.p_vaddr as usize..(header.p_vaddr + header.p_filesz) as usize);
-    segments.find(|segment| segment.contains(&start)).map(|segment| base + start..base + segment.end)
+    let header = read(0, size_of::<Elf64_Ehdr>())?;
+    // SAFETY: these are as many bytes as the header has, and any bits are a value of it.
+    let header = unsafe { header.as_ptr().cast::<Elf64_Ehdr>().read_unaligned() };
+    let sections = read(header.e_shoff, usize::from(header.e_shnum) * size_of::<Elf64_Shdr>())?;
+    // SAFETY: likewise.
+    let section = |bytes: &[u8]| unsafe { bytes.as_ptr().cast::<Elf64_Shdr>().read_unaligned() };
+    let sections: Vec<_> = sections.chunks_exact(size_of::<Elf64_Shdr>()).map(section).collect();
+    let names = sections.get(usize::from(header.e_shstrndx))?;
+    let names = read(names.sh_offset, names.sh_size as usize)?;
+    // SAFETY: it only reads what the kernel gave the process.
+    let base = unsafe { libc::getauxval(libc::AT_ENTRY) }.checked_sub(header.e_entry)?;
+    // Under a loader that was started by hand, the file is not this program.
+    let place = |section: &Elf64_Shdr| {
+        (base + section.sh_addr) as usize..(base + section.sh_addr + section.sh_size) as usize
+    };
+    sections.iter().find(|section| place(section).contains(&(tables as *const ()).addr()))?;
+    let is_table = |section: &&Elf64_Shdr| {
+        let name =
+            names.get(section.sh_name as usize..).and_then(|name| name.split(|&byte| byte == 0).next());
+        section.sh_flags & WRITABLE == 0 && name.is_some_and(|name| NAMES.contains(&name))
+    };
+    Some(sections.iter().filter(is_table).map(place).collect())
 }
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-fn unwind_tables() -> Option<Range<usize>> {
+fn tables() -> Option<Vec<Range<usize>>> {
     None
 }
 

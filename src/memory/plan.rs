@@ -73,6 +73,10 @@ impl Plan {
         Self { strategy, chunk, threads, kept_chunks: 0, cached_files: 0 }
     }
 
+    pub(crate) fn keeping_nothing(self) -> Self {
+        Self { kept_chunks: 0, cached_files: 0, ..self }
+    }
+
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         super::image::settle();

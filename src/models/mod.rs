@@ -4,11 +4,13 @@
 //! settings are an `Architecture`, which builds a `Model`.
 
 mod dcgan;
+mod graph;
 mod network;
 mod ported;
 mod ppf_foldnet;
 mod pvcnn;
 pub(crate) mod state;
+pub(crate) mod stored;
 #[cfg(test)]
 mod tests;
 mod voxel_block;
@@ -18,6 +20,7 @@ use std::path::PathBuf;
 
 use burn::tensor::{Device, Tensor};
 pub use dcgan::Dcgan;
+pub(crate) use graph::graph;
 pub use ported::load_pytorch;
 pub use ppf_foldnet::PpfFoldNet;
 use serde::Serialize;
@@ -28,6 +31,7 @@ use crate::chunk::Outcome;
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::{Batch, PaperBatch, Preparation, Schema};
 use crate::error::{Error, Result};
+use crate::formats::onnx::Graph;
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Pace;
 use crate::settings::{Choice, Settings};
@@ -57,7 +61,14 @@ impl Choice for Kind {
 pub(crate) struct ModelConfig {
     pub(crate) kind: &'static str,
     pub(crate) weights: Option<PathBuf>,
+    /// What `weights` holds.
+    pub(crate) held: Part,
     pub(crate) architecture: std::sync::Arc<dyn Architecture>,
+}
+
+/// Every `model.kind`.
+pub(crate) fn kinds() -> impl Iterator<Item = &'static str> {
+    Kind::ALL.iter().map(|kind| kind.name)
 }
 
 impl ModelConfig {
@@ -66,11 +77,12 @@ impl ModelConfig {
         Ok(Self {
             kind: kind.name,
             weights: settings.path("model.weights")?,
+            held: Part::Whole,
             architecture: (kind.read)(settings)?.into(),
         })
     }
 
-    /// What `--part` names, or else the model's default.
+    /// What `--part` names, or else the only part that the weights hold, or else the model's default.
     pub(crate) fn part(&self, named: Option<Part>) -> Result<Part> {
         let parts = self.architecture.parts();
         match named {
@@ -82,15 +94,15 @@ impl ModelConfig {
                     part.name()
                 )))
             }
-            _ => Ok(named.unwrap_or(parts[0])),
+            _ => Ok(named.unwrap_or(if self.held == Part::Whole { parts[0] } else { self.held })),
         }
     }
 
-    /// With the weights of `model.weights`, or else those of `seed`.
-    pub(crate) fn build(&self, seed: u64, device: &Device) -> Result<Box<dyn Model>> {
+    /// With the weights of `model.weights`, or else those of `seed`. Only the part that is `needed` may be used.
+    pub(crate) fn build(&self, seed: u64, needed: Part, device: &Device) -> Result<Box<dyn Model>> {
         let mut model = self.architecture.build(seed, device);
         if let Some(path) = &self.weights {
-            state::load(&mut *model, path)?;
+            stored::load(&mut *model, path, needed)?;
         }
         Ok(model)
     }
@@ -136,6 +148,11 @@ pub(crate) enum Work {
 }
 
 impl Work {
+    /// The part whose weights it reads.
+    pub(crate) fn part(self) -> Part {
+        if let Self::Infer(part) = self { part } else { Part::Whole }
+    }
+
     fn has_loss(self) -> bool {
         !matches!(self, Self::Infer(_))
     }
@@ -186,6 +203,9 @@ pub(crate) trait Architecture: Send + Sync {
 
     fn pace(&self, strategy: Strategy, work: Work, sample_shape: &[usize]) -> Pace;
 
+    /// Adds the part in eval mode to an ONNX graph, and returns its output.
+    fn graph(&self, part: Part, graph: &mut Graph, input: graph::Node) -> graph::Node;
+
     /// The paper twin of one pass over the largest chunk: to the loss, or to the part's output.
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow;
 
@@ -199,6 +219,8 @@ pub(crate) struct Preview {
     pub(crate) figures: Vec<(&'static str, f64)>,
     pub(crate) file_name: &'static str,
     pub(crate) picture: Vec<u8>,
+    /// Whether each save leaves a copy too, for a model that is judged by eye.
+    pub(crate) is_kept: bool,
 }
 
 pub(crate) trait Model: State + Send {

@@ -6,8 +6,9 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 
 use super::state::{self, Layout, Slot, State};
+use super::{Part, stored};
 
-/// `model` with the weights of a PyTorch `state_dict` that was saved as safetensors.
+/// `model` with the weights of a PyTorch `state_dict` that was saved as safetensors, `.pt` or `.npz`.
 ///
 /// A tensor's name is its path of fields, in which a `Vec` counts as a `ModuleList` does. Linear weights are
 /// transposed, and the `gamma` and `beta` of Burn's norms are read from `weight` and `bias`.
@@ -19,7 +20,7 @@ pub fn load_pytorch<M: Module>(
     path: impl AsRef<Path>,
 ) -> Result<M, Box<dyn std::error::Error + Send + Sync>> {
     let mut ported = Ported(model);
-    state::load(&mut ported, path.as_ref())?;
+    stored::load(&mut ported, path.as_ref(), Part::Whole)?;
     Ok(ported.0)
 }
 

@@ -1,13 +1,7 @@
 //! A model's tensors under PyTorch's names and layouts: the one mapping between the two.
 
-use std::path::Path;
-
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Tensor, TensorData};
-
-use crate::error::{Error, Result};
-use crate::formats::weights::{self, Stored, WeightsFile};
-use crate::settings::Settings;
 
 /// How PyTorch stores a tensor, given how Burn does.
 #[derive(Clone, PartialEq, Eq)]
@@ -33,26 +27,24 @@ pub(crate) trait Twin: Module {
 type Namer<'a> = &'a dyn Fn(&[String], &str) -> (String, Layout);
 
 /// One parameter or buffer.
+#[derive(Clone)]
 pub(crate) struct Slot {
     /// PyTorch's.
     pub(crate) name: String,
     pub(crate) id: ParamId,
     pub(crate) is_trained: bool,
-    layout: Layout,
+    pub(super) is_of_norm: bool,
+    pub(super) layout: Layout,
     /// Burn's.
     shape: Vec<usize>,
 }
 
 impl Slot {
-    fn new<const D: usize>((name, layout): (String, Layout), param: &Param<Tensor<D>>) -> Self {
-        Self { name, id: param.id, is_trained: param.is_require_grad(), layout, shape: param.dims().into() }
-    }
-
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
-    fn twin_shape(&self) -> Vec<usize> {
+    pub(super) fn twin_shape(&self) -> Vec<usize> {
         match &self.layout {
             Layout::Flat(shape) => shape.clone(),
             Layout::Same => self.shape.clone(),
@@ -60,13 +52,6 @@ impl Slot {
             Layout::Pointwise => vec![self.shape[1], self.shape[0], 1],
             Layout::Counter => Vec::new(),
         }
-    }
-
-    /// Where in Burn's order each element of PyTorch's order lies.
-    fn twin_order(&self) -> impl Iterator<Item = usize> + use<> {
-        let is_transposed = matches!(self.layout, Layout::Linear | Layout::Pointwise);
-        let (rows, columns) = if is_transposed { (self.shape[0], self.shape[1]) } else { (self.len(), 1) };
-        (0..columns).flat_map(move |column| (0..rows).map(move |row| row * columns + column))
     }
 }
 
@@ -113,7 +98,9 @@ impl<Action> Walk<'_, Action> {
     }
 
     fn slot<const D: usize>(&self, param: &Param<Tensor<D>>) -> Slot {
-        Slot::new((self.namer)(&self.path, &self.layer), param)
+        let (name, layout) = (self.namer)(&self.path, &self.layer);
+        let (is_trained, is_of_norm) = (param.is_require_grad(), self.layer.ends_with("Norm"));
+        Slot { name, id: param.id, is_trained, is_of_norm, layout, shape: param.dims().into() }
     }
 }
 
@@ -154,68 +141,7 @@ pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.into_data().convert::<f32>().try_into_vec().expect("it was just converted")
 }
 
-/// `settings` is TOML that is stored beside the tensors.
-pub(crate) fn save(model: &dyn State, path: &Path, settings: String) -> Result<()> {
-    let tensors = model.tensors();
-    let stored = tensors.iter().map(|(slot, tensor)| {
-        let values = Box::new(move || {
-            let (ours, mut theirs) = (values(tensor.clone()), Vec::with_capacity(slot.len()));
-            theirs.extend(slot.twin_order().map(|index| ours[index]));
-            theirs
-        });
-        Stored {
-            name: &slot.name,
-            shape: slot.twin_shape(),
-            is_counter: slot.layout == Layout::Counter,
-            values,
-        }
-    });
-    weights::save(path, stored.collect(), settings)
-}
-
-/// What [`save`] stored beside the tensors; `None` in a file from another program.
-pub(crate) fn carried_settings(path: &Path) -> Result<Option<Settings>> {
-    WeightsFile::open(path)?.settings()?.map(|text| Settings::from_text(path, &text)).transpose()
-}
-
-/// The file must hold exactly the model's tensors. After an error the model is not to be used.
-pub(crate) fn load(model: &mut dyn State, path: &Path) -> Result<()> {
-    let mut file = WeightsFile::open(path)?;
-    file.settings()?;
-    let slots: Vec<_> = model.tensors().into_iter().map(|(slot, _)| slot).collect();
-    check_names_and_shapes(&slots, &file)?;
-    let mut outcome = Ok(());
-    model.edit(&mut |slot, ours| match file.read(&slot.name) {
-        Ok(theirs) if slot.name.ends_with("running_var") && theirs.iter().any(|&variance| variance < 0.0) => {
-            outcome = Err(Error::file(
-                path,
-                format_args!("{} holds a negative variance; use other weights", slot.name),
-            ));
-        }
-        Ok(theirs) => slot.twin_order().zip(theirs).for_each(|(index, value)| ours[index] = value),
-        Err(error) => outcome = Err(error),
-    });
-    outcome
-}
-
-fn check_names_and_shapes(slots: &[Slot], file: &WeightsFile) -> Result<()> {
-    let misfit = |slot: &Slot| match (file.shape(&slot.name), slot.twin_shape()) {
-        (Some(found), expected) if found == expected => None,
-        (Some(found), expected) => {
-            Some(format!("{} is {found:?} in the file and {expected:?} in the model", slot.name))
-        }
-        (None, expected) => Some(format!("{} {expected:?} is missing", slot.name)),
-    };
-    let extra = file.names().into_iter().filter(|name| slots.iter().all(|slot| slot.name != *name));
-    let extra =
-        extra.map(|name| format!("{name} {:?} is not in the model", file.shape(&name).unwrap_or_default()));
-    let problems: Vec<_> = slots.iter().filter_map(misfit).chain(extra).collect();
-    if problems.is_empty() {
-        return Ok(());
-    }
-    let list = problems.join("\n  ");
-    Err(Error::file(
-        &file.path,
-        format_args!("these weights do not fit the model; check the [model] settings:\n  {list}"),
-    ))
+pub(crate) fn all_finite(values: &[f32]) -> bool {
+    // `fold` vectorises; `all` does not.
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::state::values;
 use super::*;
 use crate::data::Synthetic;
+use crate::formats::weights::Note;
 use crate::memory::planner::Job;
 use crate::testing::{assert_close, with_threads};
 use crate::train::{RunConfig, Session, Workload};
@@ -71,7 +72,7 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
                 );
                 Ok(())
             });
-            trace.losses.extend(stepped.unwrap().losses);
+            trace.losses.extend(stepped.unwrap().objectives.iter().map(|objective| objective.0));
         }
         trace.movement =
             flat(session.model(), true).iter().zip(start).map(|(now, start)| now - start).collect();
@@ -183,8 +184,8 @@ fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
             Session::open(&config, config.source(Some(&shape), Work::Train).unwrap(), plan).unwrap();
         assert!(session.step(1, &mut |_, _| Ok(())).is_ok());
         let path = config.model.weights.insert(folder.path().join("weights")).clone();
-        state::save(session.model(), &path, String::new()).unwrap();
-        let loaded = config.model.build(1, &config.device()).unwrap();
+        stored::save(session.model(), &path, &Note::new(String::new())).unwrap();
+        let loaded = config.model.build(1, Part::Whole, &config.device()).unwrap();
 
         for &part in config.model.architecture.parts() {
             let schema = config.model.architecture.schema(Work::Infer(part));
@@ -207,7 +208,7 @@ fn the_paper_model_has_the_real_ones_parameters_and_more_samples_never_take_less
         let source = config.source(Some(&shape), Work::Train).unwrap();
         config.train.pictures = false;
         let workload = Workload::new(&config, &*source, Work::Train);
-        let model = config.model.build(0, &config.device().autodiff()).unwrap();
+        let model = config.model.build(0, Part::Whole, &config.device().autodiff()).unwrap();
         assert_eq!(workload.parameters(""), flat(&*model, true).len());
         for &strategy in Strategy::ALL {
             // A batch in one chunk may take another way.

@@ -8,6 +8,7 @@ mod document;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use serde_json::{Value as Schema, json};
 use toml::Value;
 
 use crate::error::{Error, Result};
@@ -25,7 +26,8 @@ struct Entry {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     entries: Vec<Entry>,
-    asked: Vec<&'static str>,
+    /// Each with the JSON schema of its value.
+    asked: Vec<(&'static str, Schema)>,
 }
 
 /// An enum that a setting names.
@@ -79,6 +81,15 @@ impl Settings {
         self
     }
 
+    pub(crate) fn without(mut self, keys: &[&str]) -> Self {
+        self.entries.retain(|entry| !keys.contains(&entry.key.as_str()));
+        self
+    }
+
+    pub(crate) fn into_asked(self) -> Vec<(&'static str, Schema)> {
+        self.asked
+    }
+
     fn insert(&mut self, entry: Entry) {
         self.entries.retain(|earlier| earlier.key != entry.key);
         self.entries.push(entry);
@@ -105,10 +116,11 @@ impl Settings {
     fn take<T>(
         &mut self,
         key: &'static str,
+        schema: Schema,
         expected: &str,
         read: impl Fn(&Entry) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.asked.push(key);
+        self.asked.push((key, schema));
         let Some(entry) = self.entry(key) else { return Ok(None) };
         let found = || format!("expected {expected}, found the {} {}", entry.value.type_str(), entry.value);
         read(entry).map(Some).ok_or_else(|| self.refuse(key, found()))
@@ -116,7 +128,9 @@ impl Settings {
 
     pub(crate) fn count(&mut self, key: &'static str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
         let expected = format!("a whole number from {} to {}", range.start(), grouped(*range.end()));
-        self.take(key, &expected, |entry| whole(&entry.value).filter(|count| range.contains(count)))
+        self.take(key, whole_schema(&range), &expected, |entry| {
+            whole(&entry.value).filter(|count| range.contains(count))
+        })
     }
 
     /// So many whole numbers as `lengths` allows.
@@ -128,10 +142,16 @@ impl Settings {
     ) -> Result<Option<Vec<usize>>> {
         let [lengths_text, range_text] =
             [&lengths, &range].map(|range| format!("{} to {}", range.start(), grouped(*range.end())));
-        self.take(key, &format!("a list of {lengths_text} whole numbers from {range_text}"), |entry| {
-            let list = entry.list().filter(|list| lengths.contains(&list.len()))?;
-            list.iter().map(|value| whole(value).filter(|count| range.contains(count))).collect()
-        })
+        let schema = list_schema(whole_schema(&range), &lengths);
+        self.take(
+            key,
+            schema,
+            &format!("a list of {lengths_text} whole numbers from {range_text}"),
+            |entry| {
+                let list = entry.list().filter(|list| lengths.contains(&list.len()))?;
+                list.iter().map(|value| whole(value).filter(|count| range.contains(count))).collect()
+            },
+        )
     }
 
     /// A finite number that `fits`.
@@ -141,7 +161,9 @@ impl Settings {
         expected: &str,
         fits: fn(f64) -> bool,
     ) -> Result<Option<f64>> {
-        self.take(key, expected, |entry| finite(&entry.value).filter(|&number| fits(number)))
+        self.take(key, json!({ "type": "number" }), expected, |entry| {
+            finite(&entry.value).filter(|&number| fits(number))
+        })
     }
 
     pub(crate) fn numbers<const N: usize>(
@@ -162,26 +184,29 @@ impl Settings {
         expected: &str,
         fits: fn(f64) -> bool,
     ) -> Result<Option<Vec<f64>>> {
-        self.take(key, expected, |entry| {
+        self.take(key, json!({ "type": "array", "items": { "type": "number" } }), expected, |entry| {
             let list = entry.list().filter(|list| list.len() == len)?;
             list.iter().map(|value| finite(value).filter(|&number| fits(number))).collect()
         })
     }
 
     pub(crate) fn flag(&mut self, key: &'static str) -> Result<Option<bool>> {
-        self.take(key, "true or false", |entry| entry.value.as_bool())
+        self.take(key, json!({ "type": "boolean" }), "true or false", |entry| entry.value.as_bool())
     }
 
     pub(crate) fn text(&mut self, key: &'static str) -> Result<Option<String>> {
-        self.take(key, "a string", |entry| entry.text().map(String::from))
+        self.take(key, json!({ "type": "string" }), "a string", |entry| entry.text().map(String::from))
     }
 
     pub(crate) fn choice<T: Choice>(&mut self, key: &'static str) -> Result<Option<T>> {
-        self.take(key, &format!("one of {}", T::names()), |entry| T::named(entry.text()?))
+        self.take(key, choice_schema::<T>(), &format!("one of {}", T::names()), |entry| {
+            T::named(entry.text()?)
+        })
     }
 
     pub(crate) fn choices<T: Choice>(&mut self, key: &'static str) -> Result<Option<Vec<T>>> {
-        self.take(key, &format!("a list with any of {}", T::names()), |entry| match entry.list() {
+        let schema = json!({ "type": "array", "items": choice_schema::<T>() });
+        self.take(key, schema, &format!("a list with any of {}", T::names()), |entry| match entry.list() {
             Some(list) => list.iter().map(|value| T::named(value.as_str()?)).collect(),
             // The shell has eaten the quotes.
             None => entry.text()?.trim_matches(['[', ']']).split(',').map(T::named).collect(),
@@ -189,11 +214,12 @@ impl Settings {
     }
 
     pub(crate) fn path(&mut self, key: &'static str) -> Result<Option<PathBuf>> {
-        self.take(key, "a path", |entry| to_path(entry.text()?))
+        self.take(key, json!({ "type": "string" }), "a path", |entry| to_path(entry.text()?))
     }
 
     pub(crate) fn paths(&mut self, key: &'static str) -> Result<Option<Vec<PathBuf>>> {
-        self.take(key, "a path or a list of paths", |entry| match &entry.value {
+        let schema = json!({ "type": ["string", "array"], "items": { "type": "string" }, "minItems": 1 });
+        self.take(key, schema, "a path or a list of paths", |entry| match &entry.value {
             Value::Array(list) if list.is_empty() => None,
             Value::Array(list) => list.iter().map(|value| to_path(value.as_str()?)).collect(),
             _ => {
@@ -210,18 +236,19 @@ impl Settings {
     }
 
     pub(crate) fn size(&mut self, key: &'static str) -> Result<Option<usize>> {
-        self.take(key, "a size from 1 byte to 1 EiB, such as \"256 MiB\" or \"0.5g\"", |entry| {
+        let schema = json!({ "type": ["string", "number"] });
+        self.take(key, schema, "a size from 1 byte to 1 EiB, such as \"256 MiB\" or \"0.5g\"", |entry| {
             crate::size::parse(&entry.text().map_or_else(|| entry.value.to_string(), String::from))
         })
     }
 
     /// Refuses the first key that nobody asked for.
     pub(crate) fn finish(self) -> Result<()> {
-        let is_section = |key: &str| {
-            self.asked.iter().any(|asked| asked.split_once('.').is_some_and(|(head, _)| head == key))
-        };
+        let asked: Vec<_> = self.asked.iter().map(|asked| asked.0).collect();
+        let is_section =
+            |key: &str| asked.iter().any(|asked| asked.split_once('.').is_some_and(|(head, _)| head == key));
         let is_known = |entry: &&Entry| {
-            self.asked.contains(&entry.key.as_str()) || entry.value.is_table() && is_section(&entry.key)
+            asked.contains(&entry.key.as_str()) || entry.value.is_table() && is_section(&entry.key)
         };
         let Some(Entry { key, .. }) = self.entries.iter().find(|entry| !is_known(entry)) else {
             return Ok(());
@@ -231,7 +258,7 @@ impl Settings {
             strsim::jaro_winkler(&leaf(key), &leaf(known))
                 + strsim::normalized_damerau_levenshtein(key, known) / 2.0
         };
-        let nearest = self.asked.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
+        let nearest = asked.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
         Err(self.refuse(key, format!("unknown key; the nearest valid key is {nearest}")))
     }
 }
@@ -246,6 +273,18 @@ impl Entry {
         let unbracketed = || format!("[{}]", self.typed.as_ref()?).parse::<Value>().ok()?.as_array().cloned();
         self.value.as_array().cloned().or_else(unbracketed)
     }
+}
+
+fn whole_schema(range: &RangeInclusive<usize>) -> Schema {
+    json!({ "type": "integer", "minimum": range.start(), "maximum": range.end() })
+}
+
+fn list_schema(items: Schema, lengths: &RangeInclusive<usize>) -> Schema {
+    json!({ "type": "array", "items": items, "minItems": lengths.start(), "maxItems": lengths.end() })
+}
+
+fn choice_schema<T: Choice>() -> Schema {
+    json!({ "enum": T::ALL.iter().map(|choice| choice.name()).collect::<Vec<_>>() })
 }
 
 fn whole(value: &Value) -> Option<usize> {

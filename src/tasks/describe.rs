@@ -86,7 +86,7 @@ impl<'a> Describer<'a> {
     /// Call it on the plan's threads. A scan with fewer points than keypoints gives all of them.
     pub(super) fn run(&self, mut scan: Scans, watcher: &mut dyn Watcher) -> Result<(Description, Cloud)> {
         let Self { config, plan, width } = self;
-        let model = config.model.build(config.seed, &config.device())?;
+        let model = config.model.build(config.seed, Part::Encoder, &config.device())?;
         scan.open(&Plan { cached_files: 1, ..*plan })?;
         let count = scan.select(0, 1)?.centres().min(scan.batch());
         let (mut batch, mut descriptors) =
@@ -170,6 +170,7 @@ pub(crate) fn describe(
                         bytemuck::cast_slice(&descriptors),
                     ),
                 ],
+                "",
             )
         })
     })?;

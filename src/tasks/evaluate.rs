@@ -73,7 +73,7 @@ pub(crate) fn evaluate(
         _ => {
             let source = config.source(None, Work::Score)?;
             let plan = config.request().plan(&Workload::new(&config, &*source, Work::Score))?;
-            match plan.run(|| Evaluator::open(&config, source, plan)?.score(watcher))? {
+            match plan.run(|| Evaluator::open(&config, source, plan, Work::Score.part())?.score(watcher))? {
                 (loss, samples) if loss.is_finite() => Score::Loss { loss, samples },
                 _ => return Err(super::overflow(&first)),
             }

@@ -5,22 +5,25 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::ArrayReport;
-use crate::data::{Arrays, Batch, Preparation, Slab, Source};
+use crate::data::{Arrays, Preparation, Slab, Source};
 use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::npy;
+use crate::formats::weights::WeightsFile;
 use crate::memory::plan::Plan;
 use crate::memory::planner::Job;
-use crate::models::state::{carried_settings, values};
+use crate::models::state::{all_finite, values};
+use crate::models::stored::{carried_settings, part_of};
 use crate::models::{Model, Part, Work};
 use crate::settings::Settings;
 use crate::size::{Bytes, FLOAT};
-use crate::train::{CONFIG_FILE, RunConfig, WEIGHTS_FILE, Watcher, Workload};
+use crate::train::{BEST_FILE, CONFIG_FILE, RunConfig, WEIGHTS_FILE, Watcher, Workload, mean_loss};
 
 /// The config of `model`, a run folder or a weights file. Later layers win: the run's budget, `file`,
 /// what the weights carry, then `overrides`. If none gives the size of a patch, it is the one that suits `scans`.
 pub(crate) fn model_config(
     model: &Path,
+    is_best: bool,
     file: Option<Settings>,
     overrides: Settings,
     scans: &[PathBuf],
@@ -29,8 +32,7 @@ pub(crate) fn model_config(
         return Err(overrides
             .refuse("model.weights", "the weights are the command's first argument; name them there"));
     }
-    let (weights, run_config) =
-        (if model.is_dir() { model.join(WEIGHTS_FILE) } else { model.into() }, model.join(CONFIG_FILE));
+    let (weights, run_config) = (weights_of(model, is_best)?, model.join(CONFIG_FILE));
     let carried = carried_settings(&weights)?;
     if carried.is_none() && file.is_none() && !overrides.has("model.kind") {
         return Err(Error::file(
@@ -50,8 +52,24 @@ pub(crate) fn model_config(
         settings.set_paths("data.path", scans);
         config = RunConfig::read_for_data(settings)?;
     }
+    config.model.held = part_of(&WeightsFile::open(&weights)?);
     config.model.weights = Some(weights);
     Ok(config)
+}
+
+fn weights_of(model: &Path, is_best: bool) -> Result<PathBuf> {
+    match (model.is_dir(), is_best) {
+        (true, false) => Ok(model.join(WEIGHTS_FILE)),
+        (false, false) => Ok(model.into()),
+        (true, true) if model.join(BEST_FILE).exists() => Ok(model.join(BEST_FILE)),
+        (true, true) => Err(Error::file(
+            model,
+            "this run has no best weights; train with data.validation, or drop --best",
+        )),
+        (false, true) => {
+            Err(Error::file(model, "--best takes a run folder, and this is none; name one, or drop --best"))
+        }
+    }
 }
 
 pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &Path) -> Result<ArrayReport> {
@@ -68,9 +86,8 @@ pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &
     let mut file = npy::create(out, Element::F32, &shape, false)?;
     let header = file.position()?;
     plan.run(|| {
-        Evaluator::open(config, Box::new(arrays), plan)?.run(part, &mut |(samples, slices), outputs| {
-            // `fold` vectorises; `all` does not.
-            if !outputs.iter().fold(true, |finite, value| finite & value.is_finite()) {
+        Evaluator::open(config, Box::new(arrays), plan, part)?.run(&mut |(samples, slices), outputs| {
+            if !all_finite(outputs) {
                 return Err(super::overflow(input));
             }
             let slices = if has_slabs { slices } else { 0..sample[0] };
@@ -93,55 +110,50 @@ pub(super) struct Evaluator<'a> {
     model: Box<dyn Model>,
     source: Box<dyn Source>,
     plan: Plan,
+    part: Part,
 }
 
 impl<'a> Evaluator<'a> {
     /// Call it on the plan's threads.
-    pub(super) fn open(config: &'a RunConfig, mut source: Box<dyn Source>, plan: Plan) -> Result<Self> {
+    pub(super) fn open(
+        config: &'a RunConfig,
+        mut source: Box<dyn Source>,
+        plan: Plan,
+        part: Part,
+    ) -> Result<Self> {
         source.open(&plan)?;
-        Ok(Self { config, model: config.model.build(config.seed, &config.device())?, source, plan })
+        Ok(Self {
+            config,
+            model: config.model.build(config.seed, part, &config.device())?,
+            source,
+            plan,
+            part,
+        })
     }
 
     /// Hands `take` the outputs of the first batch, chunk by chunk.
-    pub(super) fn run(
-        &mut self,
-        part: Part,
-        take: &mut dyn FnMut(Place, &[f32]) -> Result<()>,
-    ) -> Result<()> {
-        let mut batch = begin(self.config, &mut *self.source, 1, &self.plan)?;
+    pub(super) fn run(&mut self, take: &mut dyn FnMut(Place, &[f32]) -> Result<()>) -> Result<()> {
+        let mut batch = self.config.begin_batch(&mut *self.source, 1, &self.plan)?;
         let split = batch.split;
         split.chunks().try_for_each(|units| {
             take(
                 split.locate(units.clone()),
-                &values(self.model.infer(part, &mut batch, units, self.plan.strategy)?),
+                &values(self.model.infer(self.part, &mut batch, units, self.plan.strategy)?),
             )
         })
     }
 
     /// The mean loss over one epoch, and its samples.
     pub(super) fn score(&mut self, watcher: &mut dyn Watcher) -> Result<(f64, usize)> {
-        let (steps, mut sum, mut all_terms, mut samples) = (self.source.steps_per_epoch(), 0.0, 0.0, 0);
-        watcher.start(steps, "batch");
-        for step in 1..=steps {
-            let mut batch = begin(self.config, &mut *self.source, step, &self.plan)?;
-            let (loss, terms) = self.model.score(&mut batch, self.plan.strategy)?;
-            (sum, all_terms, samples) =
-                (sum + loss * terms, all_terms + terms, samples + batch.split.samples);
-            watcher.advance(step, "");
-        }
-        if all_terms == 0.0 {
-            return Err(Error::Usage(
+        let batches = self.source.steps_per_epoch();
+        match mean_loss(self.config, &*self.model, &mut *self.source, &self.plan, batches, watcher)? {
+            (Some(loss), samples) => Ok((loss, samples)),
+            _ => Err(Error::Usage(
                 "--data: every label is -1, so there is nothing to score; use labelled data".into(),
-            ));
+            )),
         }
-        Ok((sum / all_terms, samples))
     }
 }
 
 /// A chunk's samples, and its slices of each.
 type Place = (Range<usize>, Range<usize>);
-
-fn begin<'a>(config: &RunConfig, source: &'a mut dyn Source, step: usize, plan: &Plan) -> Result<Batch<'a>> {
-    let slices = config.model.architecture.slices(source.sample_shape());
-    Batch::begin(source, step, slices, plan, &config.device())
-}

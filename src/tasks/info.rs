@@ -10,7 +10,7 @@ use crate::formats::has_extension;
 use crate::formats::npy::NpyFile;
 use crate::formats::npz::NpzFile;
 use crate::formats::scan::{Format, ScanFile, holds_points};
-use crate::formats::weights::WeightsFile;
+use crate::formats::weights::{Entry, WeightsFile};
 use crate::train::WEIGHTS_FILE;
 
 #[derive(Serialize)]
@@ -48,18 +48,18 @@ pub(crate) struct Array {
 
 impl Array {
     fn of(name: String, file: NpyFile) -> Self {
-        Self { name, element: format!("{:?}", file.element).to_lowercase(), shape: file.shape }
+        Self { name, element: file.element.name(), shape: file.shape }
     }
 }
 
 pub(crate) fn info(path: &Path) -> Result<Info> {
     let name = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let arrays = if path.join(WEIGHTS_FILE).exists() || has_extension(path, "safetensors") {
+    let is_weights =
+        ["safetensors", "bpk", "pt", "pth", "ckpt", "onnx"].iter().any(|ending| has_extension(path, ending));
+    let arrays = if path.join(WEIGHTS_FILE).exists() || is_weights {
         let file = WeightsFile::open(&if path.is_dir() { path.join(WEIGHTS_FILE) } else { path.into() })?;
-        let array = |name: String| {
-            Some(Array { shape: file.shape(&name)?.into(), element: file.element(&name)?, name })
-        };
-        file.names().into_iter().filter_map(array).collect()
+        let array = |entry: Entry| Array { element: entry.type_name(), name: entry.name, shape: entry.shape };
+        file.entries.into_iter().map(array).collect()
     } else if has_extension(path, "npz") {
         let mut file = NpzFile::open(path)?;
         file.names()

@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod describe;
 pub(crate) mod evaluate;
+pub(crate) mod export;
 pub(crate) mod infer;
 pub(crate) mod info;
 pub(crate) mod init;

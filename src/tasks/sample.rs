@@ -39,7 +39,7 @@ pub(crate) fn sample(mut config: RunConfig, count: usize, out: &Path) -> Result<
 
     let (file, mut sheet) = (AtomicFile::create(out)?, ContactSheet::new(count, side, channels));
     plan.run(|| {
-        Evaluator::open(&config, source, plan)?.run(Part::Generator, &mut |_, images| {
+        Evaluator::open(&config, source, plan, Part::Generator)?.run(&mut |_, images| {
             sheet.add(images);
             if images.iter().all(|value| value.is_finite()) { Ok(()) } else { Err(super::overflow(&weights)) }
         })

@@ -82,7 +82,7 @@ impl<'a> Classifier<'a> {
         let (Self { config, blocks, plan }, path) = (self, survey.file.path.clone());
         log::info!("{}: {}", path.display(), counted(survey.facts.points, "point"));
         let (classes, mut cover) = (blocks.vocabulary.classes.len(), Cover::new(blocks, survey));
-        let model = config.model.build(config.seed, &config.device())?;
+        let model = config.model.build(config.seed, Part::Whole, &config.device())?;
         let samples = cover.open(plan).and_then(|()| cover.begin(1))?;
         let mut batch = Batch::begun(&cover, samples, 1, plan, &config.device());
         let mut votes = vec![0.0; cover.tile().points.len() * classes];

@@ -1,12 +1,10 @@
 //! A run's settings: each component's own, assembled.
 
-use std::path::PathBuf;
-
 use burn::tensor::Device;
 use serde::Serialize;
 
 use super::optimizer::OptimizerConfig;
-use crate::data::{DataConfig, Preparation, Source, Synthetic, Values};
+use crate::data::{Batch, DataConfig, Preparation, Source, Synthetic, Values};
 use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
@@ -40,9 +38,10 @@ pub(crate) struct TrainConfig {
     length: Length,
     pub(crate) batch: usize,
     pub(super) save_every: usize,
+    pub(super) save_minutes: f64,
+    validate_every: Option<usize>,
+    pub(super) validation_batches: Option<usize>,
     pub(crate) pictures: bool,
-    #[serde(skip)]
-    pub(crate) out: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -62,12 +61,18 @@ impl TrainConfig {
             ((None, Some(epochs)), _) | ((_, Some(epochs)), [false, true]) => Length::Epochs(epochs),
             _ => return Err(settings.refuse("train.epochs", "train.steps is set too; keep one of them")),
         };
+        // The launch has read it, and no run folder records it.
+        settings.path("train.out")?;
         Ok(Self {
             length,
             batch: settings.count("train.batch", 1..=MOST_SAMPLES)?.unwrap_or(32),
             save_every: settings.count("train.save_every", 1..=MOST_STEPS)?.unwrap_or(100),
+            save_minutes: settings
+                .number("train.save_minutes", "a number above 0", |minutes| minutes > 0.0)?
+                .unwrap_or(10.0),
+            validate_every: settings.count("train.validate_every", 1..=MOST_STEPS)?,
+            validation_batches: settings.count("train.validation_batches", 1..=MOST_STEPS)?,
             pictures: settings.flag("train.pictures")?.unwrap_or(true),
-            out: settings.path("train.out")?,
         })
     }
 
@@ -85,32 +90,45 @@ impl TrainConfig {
         }
     }
 
+    pub(super) fn validate_every(&self) -> usize {
+        self.validate_every.unwrap_or(self.save_every)
+    }
+
+    pub(super) fn length_key(&self) -> &'static str {
+        if matches!(self.length, Length::Steps(_)) { "train.steps" } else { "train.epochs" }
+    }
+
     pub(crate) fn for_one_step(&self) -> Self {
-        Self { length: Length::Steps(1), ..self.clone() }
+        Self { length: Length::Steps(1), validation_batches: Some(1), ..self.clone() }
     }
 }
 
 impl RunConfig {
     pub(crate) fn read(mut settings: Settings) -> Result<Self> {
+        let config = Self::take(&mut settings)?;
+        settings.finish().map(|()| config)
+    }
+
+    pub(super) fn take(settings: &mut Settings) -> Result<Self> {
         if let Some(device) = settings.text("device")?.filter(|device| !device.eq_ignore_ascii_case("cpu")) {
             return Err(settings
                 .refuse("device", format!("\"{device}\" is not in this build; the devices here are: cpu")));
         }
-        let model = ModelConfig::read(&mut settings)?;
-        let config = Self {
+        let model = ModelConfig::read(settings)?;
+        Ok(Self {
             seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
             device: "cpu",
             threads: settings.count("threads", 1..=MOST_THREADS)?,
             data: DataConfig {
                 path: settings.paths("data.path")?,
-                preparation: model.architecture.preparation(&mut settings)?,
+                validation: settings.paths("data.validation")?,
+                preparation: model.architecture.preparation(settings)?,
             },
             model,
-            memory: MemoryConfig::read(&mut settings)?,
-            optimizer: OptimizerConfig::read(&mut settings)?,
-            train: TrainConfig::read(&mut settings)?,
-        };
-        settings.finish().map(|()| config)
+            memory: MemoryConfig::read(settings)?,
+            optimizer: OptimizerConfig::read(settings)?,
+            train: TrainConfig::read(settings)?,
+        })
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -165,12 +183,29 @@ impl RunConfig {
         Ok(source)
     }
 
+    /// The same batches in every run, whatever its seed.
+    pub(crate) fn validation_source(&self) -> Result<Option<Box<dyn Source>>> {
+        let held_out = Self { seed: 0, data: self.data.for_validation(), ..self.clone() };
+        self.data.validation.as_ref().map(|_| held_out.source(None, Work::Score)).transpose()
+    }
+
+    pub(crate) fn begin_batch<'a>(
+        &self,
+        source: &'a mut dyn Source,
+        step: usize,
+        plan: &Plan,
+    ) -> Result<Batch<'a>> {
+        let slices = self.model.architecture.slices(source.sample_shape());
+        Batch::begin(source, step, slices, plan, &self.device())
+    }
+
     /// As TOML that repeats the run from any folder: with the plan's choices, and absolute paths.
     pub(crate) fn resolved(&self, plan: &Plan) -> Result<String> {
         let mut config = self.clone();
         (config.threads, config.memory.strategy, config.memory.chunk) =
             (Some(plan.threads), Some(plan.strategy), Some(plan.chunk));
-        for path in config.model.weights.iter_mut().chain(config.data.path.iter_mut().flatten()) {
+        let data = [&mut config.data.path, &mut config.data.validation].into_iter().flatten().flatten();
+        for path in config.model.weights.iter_mut().chain(data) {
             *path = std::path::absolute(&path).map_err(Error::reading(path))?;
         }
         toml::to_string(&config)
@@ -178,7 +213,7 @@ impl RunConfig {
     }
 
     /// As TOML: what it takes to use the weights again, and nothing about this run or machine.
-    pub(super) fn carried_by_weights(&self) -> String {
+    pub(crate) fn carried_by_weights(&self) -> String {
         #[derive(Serialize)]
         struct Carried {
             model: ModelConfig,

@@ -6,7 +6,7 @@ use super::RunConfig;
 use crate::cloud::{Scale, VOXELS_IN_RADIUS};
 use crate::data::Preparation;
 use crate::error::Result;
-use crate::models::state::carried_settings;
+use crate::models::stored::carried_settings;
 use crate::settings::Settings;
 
 const VOCABULARY: [&str; 2] = ["model.classes", "model.features"];
@@ -16,6 +16,16 @@ impl RunConfig {
     /// As [`read`](Self::read). Classes, features and the size of a patch that are not set are those of
     /// `model.weights`, or else those that suit the data.
     pub(crate) fn read_for_data(settings: Settings) -> Result<Self> {
+        Self::read_fitted(settings, |config| {
+            Ok(config.model.weights.as_deref().map(carried_settings).transpose()?.flatten())
+        })
+    }
+
+    /// With the settings of `earlier` training in place of those of `model.weights`.
+    pub(super) fn read_fitted(
+        settings: Settings,
+        earlier: impl FnOnce(&Self) -> Result<Option<Settings>>,
+    ) -> Result<Self> {
         let config = Self::read(settings.clone())?;
         let keys = match &config.data.preparation {
             Preparation::Blocks(_) if !VOCABULARY.iter().all(|key| settings.has(key)) => VOCABULARY,
@@ -27,9 +37,8 @@ impl RunConfig {
             }
             _ => return Ok(config),
         };
-        let carried = config.model.weights.as_deref().map(carried_settings).transpose()?.flatten();
-        let found =
-            carried.map_or_else(|| config.of_data(&settings), |carried| Ok(Some(carried.only(&keys))))?;
+        let found = earlier(&config)?
+            .map_or_else(|| config.of_data(&settings), |carried| Ok(Some(carried.only(&keys))))?;
         let Some(mut found) = found else { return Ok(config) };
         found.overlay(settings);
         Self::read(found)

@@ -30,6 +30,8 @@ pub(crate) struct OptimizerConfig {
     kind: Kind,
     lr: f64,
     weight_decay: f64,
+    /// The longest that the gradient of all parameters may be.
+    clip_norm: Option<f64>,
     #[serde(flatten)]
     rule: Rule,
     #[serde(flatten)]
@@ -87,25 +89,34 @@ impl OptimizerConfig {
             kind,
             lr,
             weight_decay: weight_decay.unwrap_or(if kind == Kind::AdamW { 0.01 } else { 0.0 }),
+            clip_norm: settings.number("optimizer.clip_norm", "a number above 0", |norm| norm > 0.0)?,
             rule,
             schedule: Schedule::read(settings)?,
         })
     }
 
-    /// Floats of state for each parameter.
-    pub(crate) fn state_floats(&self) -> usize {
+    /// The state of each parameter, by PyTorch's names.
+    pub(crate) fn buffers(&self) -> &'static [&'static str] {
         match self.rule {
-            Rule::Adam { amsgrad, .. } => 2 + usize::from(amsgrad),
-            Rule::Sgd { momentum, .. } => usize::from(momentum > 0.0),
+            Rule::Adam { amsgrad, .. } => {
+                &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][..2 + usize::from(amsgrad)]
+            }
+            Rule::Sgd { momentum, .. } => &["momentum_buffer"][..usize::from(momentum > 0.0)],
         }
+    }
+
+    /// At `step` of `steps`.
+    pub(super) fn rate(&self, step: usize, steps: usize) -> f64 {
+        self.lr * self.schedule.share(step, steps)
     }
 }
 
 pub(super) struct Optimizer {
     config: OptimizerConfig,
-    steps: i32,
-    /// That of the current step.
+    pub(super) steps: i32,
+    /// The current step's rate, and what clipping multiplies its gradients by.
     lr: f64,
+    scale: f64,
     /// By PyTorch's name: each of the rule's buffers, one after another.
     state: BTreeMap<String, Vec<f32>>,
 }
@@ -117,20 +128,35 @@ impl Optimizer {
             config,
             steps: 0,
             lr: config.lr,
-            state: parameters.map(|(name, len)| (name, vec![0.0; config.state_floats() * len])).collect(),
+            scale: 1.0,
+            state: parameters.map(|(name, len)| (name, vec![0.0; config.buffers().len() * len])).collect(),
         }
     }
 
-    /// Of a run of so many `steps`.
-    pub(super) fn begin_step(&mut self, steps: usize) {
-        self.steps += 1;
-        self.lr = self.config.lr * self.config.schedule.share(self.steps as usize, steps);
+    /// Each of a parameter's buffers, with its name. None for one that is not this optimiser's.
+    pub(super) fn state(&self, parameter: &str) -> impl Iterator<Item = (&'static str, &[f32])> {
+        let (names, state) =
+            (self.config.buffers(), self.state.get(parameter).map_or(&[][..], Vec::as_slice));
+        names.iter().copied().zip(state.chunks((state.len() / names.len().max(1)).max(1)))
+    }
+
+    pub(super) fn state_mut(&mut self, parameter: &str) -> impl Iterator<Item = (&'static str, &mut [f32])> {
+        let (names, state) =
+            (self.config.buffers(), self.state.get_mut(parameter).map_or(&mut [][..], Vec::as_mut_slice));
+        names.iter().copied().zip(state.chunks_mut((state.len() / names.len().max(1)).max(1)))
+    }
+
+    /// `norm` is the gradient's, which is clipped as by PyTorch's `clip_grad_norm_`.
+    pub(super) fn begin_step(&mut self, lr: f64, norm: f64) {
+        (self.steps, self.lr) = (self.steps + 1, lr);
+        self.scale = self.config.clip_norm.map_or(1.0, |most| (most / (norm + 1e-6)).min(1.0));
     }
 
     /// Leaves a parameter that is not this optimiser's as it is.
     pub(super) fn update(&mut self, name: &str, values: &mut [f32], gradient: &[f64]) {
         let Some(state) = self.state.get_mut(name) else { return };
-        let (OptimizerConfig { kind, weight_decay, rule, .. }, lr) = (self.config, self.lr);
+        let (OptimizerConfig { kind, weight_decay, rule, .. }, lr, scale) =
+            (self.config, self.lr, self.scale);
         let (coupled, shrink) = if kind == Kind::AdamW {
             (0.0, (1.0 - lr * weight_decay) as f32)
         } else {
@@ -140,7 +166,7 @@ impl Optimizer {
         let decayed = values
             .iter_mut()
             .zip(gradient)
-            .map(|(value, &gradient)| (gradient as f32 + coupled * *value, value));
+            .map(|(value, &gradient)| ((gradient * scale) as f32 + coupled * *value, value));
         match rule {
             Rule::Sgd { momentum: 0.0, .. } => {
                 decayed.for_each(|(gradient, value)| *value -= lr as f32 * gradient)
@@ -203,6 +229,7 @@ mod tests {
             ("lr=0.1 betas=0.5,0.6 weight_decay=0.2 eps=0.01", [0.777809337, -1.993124089]),
             ("lr=0.1 betas=0.5,0.6 amsgrad=true", [0.819781731, -2.024334294]),
             ("kind=adamw lr=0.1", [0.760531178, -2.026071203]),
+            ("kind=sgd lr=0.1 clip_norm=1", [0.885746482, -2.097010870]),
             ("kind=sgd", [0.9966, -2.0019999]),
             ("kind=sgd lr=0.1 momentum=0.9 dampening=0.3 weight_decay=0.2", [0.05034728, -2.07692559]),
             ("kind=sgd lr=0.1 momentum=0.9 nesterov=true", [-0.1482, -2.54196561]),
@@ -210,7 +237,7 @@ mod tests {
             let mut optimizer = Optimizer::new(read(assignments).unwrap(), [("w".into(), 2)].into_iter());
             let mut values = [1.0, -2.0];
             for gradient in [[3.0, -1e-4], [0.5, 2.0], [-0.1, 0.0]] {
-                optimizer.begin_step(3);
+                optimizer.begin_step(optimizer.config.lr, f64::hypot(gradient[0], gradient[1]));
                 optimizer.update("w", &mut values, &gradient);
             }
             assert_close(&values.map(f64::from), &expected, 3e-7, assignments);

@@ -1,19 +1,25 @@
 //! A model, its optimisers and its data, stepping together.
 
-use burn::tensor::Device;
+use std::path::Path;
 
 use super::RunConfig;
+use super::checkpoint::Position;
 use super::optimizer::Optimizer;
 use crate::chunk::Outcome;
-use crate::data::{Batch, PREVIEW_STEP, Preparation, Source};
+use crate::data::{PREVIEW_STEP, Source};
 use crate::error::{Error, Result};
+use crate::formats::weights::{Stored, WeightsFile};
+use crate::interrupt::Deferral;
 use crate::memory::plan::Plan;
-use crate::models::state::values;
-use crate::models::{Model, Preview};
+use crate::models::state::{Slot, all_finite, values};
+use crate::models::stored::{self, Dialect};
+use crate::models::{Model, Part, Preview};
+use crate::size::counted;
 
 pub(crate) struct Stepped {
-    /// One for each objective.
-    pub(crate) losses: Vec<f64>,
+    /// Each one's loss, and the norm of its gradient before clipping.
+    pub(crate) objectives: Vec<(f64, f64)>,
+    pub(crate) lr: f64,
     pub(crate) samples: usize,
 }
 
@@ -25,13 +31,12 @@ pub(crate) struct Session {
     /// One for each objective.
     optimizers: Vec<Optimizer>,
     source: Box<dyn Source>,
-    preparation: Preparation,
-    /// What a chunk counts in one sample.
-    slices: usize,
+    config: RunConfig,
     /// Of the whole run.
     pub(super) steps: usize,
     plan: Plan,
-    device: Device,
+    /// Whether a step has changed some tensors and not yet all.
+    is_torn: bool,
     /// The latest tensors that gave a finite loss, and the steps that they had taken.
     last_good: (Vec<Vec<f32>>, Option<usize>),
 }
@@ -40,8 +45,7 @@ impl Session {
     /// Call it on the plan's threads.
     pub(crate) fn open(config: &RunConfig, mut source: Box<dyn Source>, plan: Plan) -> Result<Self> {
         source.open(&plan)?;
-        let device = config.device();
-        let model = config.model.build(config.seed, &device.clone().autodiff())?;
+        let model = config.model.build(config.seed, Part::Whole, &config.device().autodiff())?;
         let optimizer = |prefix: &str| {
             let own = model
                 .tensors()
@@ -58,14 +62,13 @@ impl Session {
             .collect();
         Ok(Self {
             last_good: (snapshot(&*model), None),
-            preparation: config.data.preparation.clone(),
-            slices: config.model.architecture.slices(source.sample_shape()),
+            config: config.clone(),
             steps: config.train.steps(source.steps_per_epoch())?,
             model,
             optimizers,
             source,
             plan,
-            device,
+            is_torn: false,
         })
     }
 
@@ -73,9 +76,47 @@ impl Session {
         &*self.model
     }
 
+    pub(super) fn is_between_steps(&self) -> bool {
+        !self.is_torn
+    }
+
+    /// A checkpoint's: the model's and the optimisers', with PyTorch's names and layouts.
+    pub(super) fn tensors(&self) -> Vec<Stored<'_>> {
+        let mut tensors = stored::tensors(&*self.model, Part::Whole, Dialect::Pytorch);
+        tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "model."));
+        for (slot, _) in self.model.tensors() {
+            for (buffer, state) in self.optimizers.iter().flat_map(|optimizer| optimizer.state(&slot.name)) {
+                tensors.push(slot.stored(state_name(&slot, buffer), Dialect::Pytorch, || state.to_vec()));
+            }
+        }
+        tensors
+    }
+
+    /// The optimisers' state, from the `file` that the model was loaded from.
+    pub(super) fn restore(&mut self, file: &Path, position: &Position) -> Result<()> {
+        if position.step > self.steps {
+            let (key, taken) = (self.config.train.length_key(), counted(position.step, "step"));
+            return Err(Error::Usage(format!(
+                "{key}: the run has taken {taken}, and this ends it at {}; raise it",
+                self.steps
+            )));
+        }
+        let mut file = WeightsFile::open(file)?;
+        for optimizer in self.optimizers.iter_mut().filter(|_| position.updates > 0) {
+            optimizer.steps = position.updates as i32;
+            for (slot, _) in self.model.tensors() {
+                for (buffer, state) in optimizer.state_mut(&slot.name) {
+                    slot.read(&mut file, &state_name(&slot, buffer), state)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn step(&mut self, step: usize, inspect: Inspector) -> Result<Stepped> {
-        let mut batch = Batch::begin(&mut *self.source, step, self.slices, &self.plan, &self.device)?;
-        let mut losses = Vec::new();
+        let mut batch = self.config.begin_batch(&mut *self.source, step, &self.plan)?;
+        let (lr, mut objectives, mut deferral) =
+            (self.config.optimizer.rate(step, self.steps), Vec::new(), None);
         for (objective, optimizer) in self.optimizers.iter_mut().enumerate() {
             let outcome = self.model.differentiate(objective, &mut batch, self.plan.strategy)?;
             if !outcome.loss.is_finite() {
@@ -85,25 +126,28 @@ impl Session {
             if objective == 0 {
                 self.last_good.0.clear();
                 self.last_good = (snapshot(&*self.model), Some(step - 1));
+                (deferral, self.is_torn) = (Some(Deferral::begin()), true);
             }
             outcome.update_running_statistics();
-            optimizer.begin_step(self.steps);
+            let norm = outcome.gradients.norm(self.model.tensors().into_iter().map(|(slot, _)| slot.id));
+            optimizer.begin_step(lr, norm);
             let mut spoilt = None;
             self.model.edit(&mut |slot, values| {
                 if let Some(gradient) = outcome.gradients.of(slot.id) {
                     optimizer.update(&slot.name, values, gradient);
                 }
-                // `fold` vectorises; `all` does not.
-                if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                if !all_finite(values) {
                     spoilt.get_or_insert_with(|| slot.name.clone());
                 }
             });
             if let Some(name) = spoilt {
                 return Err(not_finite(&name, step, true));
             }
-            losses.push(outcome.loss);
+            objectives.push((outcome.loss, norm));
         }
-        Ok(Stepped { losses, samples: batch.split.samples })
+        self.is_torn = false;
+        drop(deferral);
+        Ok(Stepped { objectives, lr, samples: batch.split.samples })
     }
 
     /// Returns how many steps those weights had taken, or `None` if no loss was ever finite.
@@ -115,9 +159,13 @@ impl Session {
     }
 
     pub(super) fn preview(&mut self) -> Result<Preview> {
-        let batch = Batch::begin(&mut *self.source, PREVIEW_STEP, self.slices, &self.plan, &self.device)?;
-        self.model.preview(batch, &self.preparation)
+        let batch = self.config.begin_batch(&mut *self.source, PREVIEW_STEP, &self.plan)?;
+        self.model.preview(batch, &self.config.data.preparation)
     }
+}
+
+fn state_name(slot: &Slot, buffer: &str) -> String {
+    format!("optimizer.{}.{buffer}", slot.name)
 }
 
 fn not_finite(what: &str, step: usize, has_updated: bool) -> Error {
@@ -126,7 +174,7 @@ fn not_finite(what: &str, step: usize, has_updated: bool) -> Error {
     } else {
         "Check the scale of the data and of model.weights"
     };
-    Error::NotFinite { what: format!("{what} turned non-finite at step {step}"), kept: String::new(), advice }
+    Error::NotFinite { what: format!("{what} turned non-finite at step {step}"), advice }
 }
 
 fn snapshot(model: &dyn Model) -> Vec<Vec<f32>> {

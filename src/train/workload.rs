@@ -4,7 +4,7 @@ use super::{RunConfig, curve};
 use crate::chunk::Split;
 use crate::chunk::rehearsal::{self, PaperLoss, PaperPass};
 use crate::data::{BLOCK_BYTES, PaperBatch, Source};
-use crate::formats::BUFFER_BYTES;
+use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::memory::ledger::{Block, Forecast, Kind, LayerUse, Ledger};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::{Job, Pace};
@@ -18,6 +18,7 @@ const PER_KEPT_CHUNK: usize = 5 * KIB;
 pub(crate) struct Workload<'a> {
     config: &'a RunConfig,
     source: &'a dyn Source,
+    validation: Option<&'a dyn Source>,
     work: Work,
     /// Of the whole model, whichever part runs.
     layers: Vec<LayerUse>,
@@ -32,6 +33,7 @@ impl<'a> Workload<'a> {
         let blank = Self {
             config,
             source,
+            validation: None,
             work,
             layers: Vec::new(),
             largest_layer: 0,
@@ -52,6 +54,10 @@ impl<'a> Workload<'a> {
 
     pub(crate) fn holding(self, held_bytes: usize) -> Self {
         Self { held_bytes, ..self }
+    }
+
+    pub(crate) fn validating(self, validation: Option<&'a (dyn Source + 'static)>) -> Self {
+        Self { validation: validation.map(|source| source as _), ..self }
     }
 
     /// Of the layers whose names start with `prefix`.
@@ -112,26 +118,47 @@ impl<'a> Workload<'a> {
         let _weights = ledger.hold(Kind::Weights, self.weight_bytes);
         // Loading a file makes each tensor anew while the old ones live.
         let loaded = self.config.model.weights.as_ref().map_or(0, |_| self.weight_bytes + BUFFER_BYTES);
-        ledger.touch(Kind::Scratch, loaded + self.largest_layer * FLOAT);
+        // Only safetensors are decoded piece by piece; another file's tensor may be f64.
+        let is_streamed =
+            self.config.model.weights.as_ref().is_none_or(|path| has_extension(path, "safetensors"));
+        ledger.touch(Kind::Scratch, loaded + if is_streamed { 1 } else { 3 } * self.largest_layer * FLOAT);
         let _packing = (plan.strategy != Strategy::Fused)
             .then(|| ledger.hold(Kind::Scratch, stock::matmul_residue(plan.threads)));
         let is_training = self.work == Work::Train;
         let _last_good = is_training.then(|| ledger.hold(Kind::Weights, self.weight_bytes));
-        let state = self.config.optimizer.state_floats() * self.parameters("") * FLOAT;
+        let state = self.config.optimizer.buffers().len() * self.parameters("") * FLOAT;
         let _state = is_training.then(|| ledger.hold(Kind::Optimizer, state));
+
+        let held_out = self.validation.map(|source| (source, source.footprint(&plan.keeping_nothing())));
+        let _held_out = held_out.map(|(_, footprint)| {
+            ledger.phase("open validation");
+            ledger.touch(Kind::Data, footprint.opening);
+            ledger.hold(Kind::Data, footprint.resident)
+        });
 
         ledger.phase("next batch");
         ledger.touch(Kind::Data, data.beginning - data.resident);
+        if !is_training {
+            ledger.phase("forward");
+        }
         self.rehearse_batch(&ledger, plan);
         if is_training {
             ledger.phase("save");
             ledger.touch(Kind::Scratch, 2 * self.largest_layer * FLOAT + BUFFER_BYTES);
         }
         let mut forecast = ledger.forecast();
+        if let Some((source, footprint)) = held_out {
+            ledger.phase("validate");
+            ledger.touch(Kind::Data, footprint.beginning - footprint.resident);
+            Self { source, work: Work::Score, layers: Vec::new(), ..*self }
+                .rehearse_batch(&ledger, &plan.keeping_nothing());
+        }
         if is_training && self.config.train.pictures {
             ledger.phase("pictures");
             ledger.touch(Kind::Scratch, curve::drawing_bytes());
             self.config.model.architecture.rehearse_preview(plan, self.batch(&ledger, plan, None));
+        }
+        if is_training {
             forecast.timeline = ledger.forecast().timeline;
         }
         forecast
@@ -145,7 +172,6 @@ impl<'a> Workload<'a> {
         let batch = self.batch(ledger, plan, (kept_samples == self.source.batch()).then(|| kept.clone()));
         let run = |pass: &mut PaperPass| architecture.rehearse(pass, self.work, &batch);
         if self.work != Work::Train {
-            ledger.phase("forward");
             for loss in architecture.objectives()[0].losses {
                 let mut pass = PaperPass::new(ledger, plan, false);
                 pass.loss = loss;

@@ -2,12 +2,14 @@
 
 mod arrays;
 mod bad_input;
+mod export;
 mod gan;
 mod lidar;
 mod matching;
 #[cfg(target_os = "linux")]
 mod memory;
 mod pytorch;
+mod resume;
 mod support;
 mod training;
 mod voxel;

@@ -7,8 +7,10 @@ use super::preview;
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::{ArraySpec, Axis, Batch, PaperBatch, Preparation, Schema, Values};
 use crate::error::Result;
+use crate::formats::onnx::Graph;
 use crate::memory::plan::{Plan, Strategy};
-use crate::models::network::{self, Built, Design, Engine, UnitSpec};
+use crate::models::graph::Node;
+use crate::models::network::{self, Built, Design, Engine, Scorer, UnitSpec};
 use crate::models::{Architecture, Model, Objective, Pace, Part, Preview, Work};
 use crate::settings::Settings;
 
@@ -109,7 +111,7 @@ impl Design for Config {
         if part == Part::Generator { Ok(images) } else { self.discriminate(images, engine) }
     }
 
-    fn loss<E: Engine>(&self, loss: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
+    fn loss<E: Scorer>(&self, loss: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let images = if loss == ON_REAL { engine.load(0, None) } else { self.generate(NOISE, engine) }?;
         let logits = self.discriminate(images, engine)?;
         Ok(engine.softplus("softplus", logits, if loss == ON_FAKE { 1.0 } else { -1.0 }))
@@ -174,6 +176,10 @@ impl Architecture for Config {
     /// Packing the weights and summing their gradients takes about as long as 16 images.
     fn pace(&self, _: Strategy, work: Work, _: &[usize]) -> Pace {
         Pace::convolutional(if work == Work::Train { usize::MAX } else { 64 }, 16.0)
+    }
+
+    fn graph(&self, part: Part, graph: &mut Graph, input: Node) -> Node {
+        network::trace(self, part, graph, input)
     }
 
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {

@@ -30,7 +30,7 @@ pub struct Dcgan {
 }
 
 impl Dcgan {
-    /// From a safetensors file. One that leanburn did not write must have the default sizes.
+    /// From a `.safetensors`, `.bpk`, `.npz` or `.pt` file. One that leanburn did not write must have the default sizes.
     ///
     /// # Errors
     /// If the file cannot be read, or does not hold exactly this model's tensors.

@@ -26,7 +26,7 @@ pub(super) fn preview(model: &Built<Config>, training: &Batch) -> Result<Preview
     for chunk in batch.split.chunks() {
         sheet.add(&values(model.infer(Part::Generator, &mut batch, chunk, Strategy::Fused)?));
     }
-    Ok(Preview { figures: Vec::new(), file_name: "samples.png", picture: sheet.to_png()? })
+    Ok(Preview { figures: Vec::new(), file_name: "samples.png", is_kept: true, picture: sheet.to_png()? })
 }
 
 pub(super) fn rehearse(config: &Config, plan: &Plan, training: PaperBatch) {

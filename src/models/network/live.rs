@@ -6,7 +6,7 @@ use burn::tensor::Tensor;
 use burn::tensor::activation::{log_sigmoid, log_softmax};
 
 use super::unit::widened;
-use super::{Engine, Network, Slab};
+use super::{Engine, Network, Scorer, Slab};
 use crate::chunk::{Flow, Pass, Stop};
 use crate::data::{Batch, Piece};
 use crate::memory::plan::Strategy;
@@ -34,7 +34,6 @@ impl Live<'_, '_, '_> {
 
 impl Engine for Live<'_, '_, '_> {
     type Value = Gated;
-    type Loss = Tensor<1>;
     type Stop = Stop;
 
     fn slices(&self) -> (Range<usize>, usize) {
@@ -84,6 +83,10 @@ impl Engine for Live<'_, '_, '_> {
     fn tanh(&mut self, _: &str, value: Gated) -> Gated {
         value.activate().tanh().into()
     }
+}
+
+impl Scorer for Live<'_, '_, '_> {
+    type Loss = Tensor<1>;
 
     /// In a form that neither overflows nor loses its slope at zero.
     fn softplus(&mut self, _: &str, logits: Gated, sign: f32) -> Tensor<1> {

@@ -1,10 +1,11 @@
 //! Convolutional models, each written once as a [`Design`].
 //!
-//! A design lists its units, and joins them through an [`Engine`]. One engine computes with tensors; the
-//! other runs the same code on paper for the memory forecast, so the two cannot drift apart.
+//! A design lists its units, and joins them through an [`Engine`]. One engine computes with tensors. Others
+//! run the same code on paper for the memory forecast and into an ONNX graph, so the three cannot drift apart.
 
 mod live;
 mod paper;
+mod traced;
 mod unit;
 
 use std::ops::Range;
@@ -13,11 +14,12 @@ use std::path::Path;
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 pub(super) use paper::{rehearse, rehearse_inference};
+pub(super) use traced::trace;
 use unit::Unit;
 pub(super) use unit::{Slab, UnitSpec};
 
-use super::state::{self, Layout, Slot, State, Twin};
-use super::{Architecture, Model, Part, Preview};
+use super::state::{Layout, Slot, State, Twin};
+use super::{Architecture, Model, Part, Preview, stored};
 use crate::chunk::{self, Chunks, Flow, Outcome, Pass};
 use crate::data::{Batch, Preparation};
 use crate::error::Result;
@@ -32,8 +34,6 @@ use live::Live;
 /// parameters take the `name` that `summary` shows.
 pub(super) trait Engine {
     type Value: Clone;
-    /// A sum over the chunk.
-    type Loss;
     /// Why the pass ended early.
     type Stop;
 
@@ -72,6 +72,12 @@ pub(super) trait Engine {
     fn join(&mut self, name: &str, parts: Vec<Self::Value>) -> Self::Value;
 
     fn tanh(&mut self, name: &str, value: Self::Value) -> Self::Value;
+}
+
+/// An engine that has losses too.
+pub(super) trait Scorer: Engine {
+    /// A sum over the chunk.
+    type Loss;
 
     /// Of `sign` times the logits.
     fn softplus(&mut self, name: &str, logits: Self::Value, sign: f32) -> Self::Loss;
@@ -87,7 +93,7 @@ pub(super) trait Design: Architecture + Clone + 'static {
 
     fn output<E: Engine>(&self, part: Part, engine: &mut E) -> Result<E::Value, E::Stop>;
 
-    fn loss<E: Engine>(&self, loss: &str, engine: &mut E) -> Result<E::Loss, E::Stop>;
+    fn loss<E: Scorer>(&self, loss: &str, engine: &mut E) -> Result<E::Loss, E::Stop>;
 
     /// How many of a loss's first norm calls repeat those of an earlier loss of the step.
     fn repeated_norm_calls(&self, _loss: &str) -> usize {
@@ -129,15 +135,15 @@ impl Network {
         Self { units: self.units.iter().map(unit).collect() }
     }
 
-    /// From a safetensors file, with the settings that it carries or else the defaults.
+    /// From a weights file, with the settings that it carries or else the defaults.
     pub(super) fn load<D: Design>(
         path: &Path,
         device: &Device,
         read: fn(&mut Settings) -> Result<D>,
     ) -> Result<Self> {
         let mut network =
-            Self::new(&read(&mut state::carried_settings(path)?.unwrap_or_default())?, 0, device);
-        state::load(&mut network, path).map(|()| network)
+            Self::new(&read(&mut stored::carried_settings(path)?.unwrap_or_default())?, 0, device);
+        stored::load(&mut network, path, Part::Whole).map(|()| network)
     }
 }
 

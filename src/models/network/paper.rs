@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::unit::widened;
-use super::{Design, Engine, Slab, UnitSpec};
+use super::{Design, Engine, Scorer, Slab, UnitSpec};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::PaperBatch;
 use crate::memory::ledger::Kind;
@@ -74,7 +74,6 @@ impl Paper<'_> {
 
 impl Engine for Paper<'_> {
     type Value = Gated;
-    type Loss = Value;
     type Stop = Value;
 
     fn slices(&self) -> (Range<usize>, usize) {
@@ -148,6 +147,10 @@ impl Engine for Paper<'_> {
     fn tanh(&mut self, name: &str, value: Gated) -> Gated {
         self.layer([value], |tape, [value], _| tape.tanh(name, value)).into()
     }
+}
+
+impl Scorer for Paper<'_> {
+    type Loss = Value;
 
     fn softplus(&mut self, name: &str, logits: Gated, _: f32) -> Value {
         self.layer([logits], |tape, inputs, _| {

@@ -8,8 +8,10 @@ use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::cloud::FEATURES;
 use crate::data::{ArraySpec, Axis, MOST_POINTS, PaperBatch, Preparation, Schema, Values};
 use crate::error::Result;
+use crate::formats::onnx::Graph;
 use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
+use crate::models::graph::Node;
 use crate::models::{Architecture, Model, Pace, Part, Work};
 use crate::settings::{Choice, Settings};
 
@@ -99,6 +101,10 @@ impl Architecture for Config {
         };
         // Packing the weights and summing their gradients takes about as long as 512 points.
         Pace { preferred_chunk, overhead: 512.0 / sample_shape[0] as f64, is_by_sample: true }
+    }
+
+    fn graph(&self, part: Part, graph: &mut Graph, input: Node) -> Node {
+        super::graph::graph(self, part, graph, input)
     }
 
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {

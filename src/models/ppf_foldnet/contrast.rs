@@ -73,6 +73,7 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
     Ok(Preview {
         figures: vec![("eval_matched", found as f64 / views as f64)],
         file_name: "similarities.png",
+        is_kept: false,
         picture: panels.to_png()?,
     })
 }

@@ -15,6 +15,12 @@ pub(super) const WIDTHS: [usize; 5] = [256, 128, 64, 32, FEATURES];
 /// The flat sheet's coordinates.
 pub(super) const FLAT: usize = 2;
 
+/// `[grid², 2]`.
+pub(super) fn sheet_points(grid: usize) -> Vec<f32> {
+    let place = |index: usize| index as f32 / (grid - 1).max(1) as f32;
+    (0..grid * grid).flat_map(|index| [place(index / grid), place(index % grid)]).collect()
+}
+
 #[derive(Module, Debug)]
 pub(super) struct Decoder {
     mlp1: Vec<Linear>,
@@ -67,10 +73,7 @@ impl Decoder {
 
     /// `[1, grid², 2]`.
     fn sheet(&self, device: &Device) -> Tensor<3> {
-        let place = |index: usize| index as f32 / (self.grid - 1).max(1) as f32;
-        let points =
-            (0..self.grid * self.grid).flat_map(|index| [place(index / self.grid), place(index % self.grid)]);
-        Tensor::from_data(TensorData::new(points.collect(), [1, self.grid * self.grid, FLAT]), device)
+        Tensor::from_data(TensorData::new(sheet_points(self.grid), [1, self.grid * self.grid, FLAT]), device)
     }
 
     fn has_relu(&self, layer: usize) -> bool {

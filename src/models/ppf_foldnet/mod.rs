@@ -4,6 +4,7 @@ mod config;
 mod contrast;
 mod decoder;
 mod encoder;
+mod graph;
 mod preview;
 mod rehearsal;
 
@@ -18,8 +19,8 @@ use config::Loss;
 use decoder::Decoder;
 use encoder::Encoder;
 
-use super::state::{self, Layout, Twin};
-use super::{Model, Part, Preview};
+use super::state::{Layout, Twin};
+use super::{Model, Part, Preview, stored};
 use crate::chunk::{self, Chunks, Flow, Outcome, Pass, Split};
 use crate::data::{Batch, Preparation};
 use crate::error::Result;
@@ -55,7 +56,7 @@ pub struct PpfFoldNet {
 }
 
 impl PpfFoldNet {
-    /// From a safetensors file. One that leanburn did not write must have the default sizes.
+    /// From a `.safetensors`, `.bpk`, `.npz` or `.pt` file. One that leanburn did not write must have the default sizes.
     ///
     /// # Errors
     /// If the file cannot be read, or does not hold exactly this model's tensors.
@@ -64,9 +65,9 @@ impl PpfFoldNet {
         device: &Device,
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let path = path.as_ref();
-        let mut settings = state::carried_settings(path)?.unwrap_or_default();
+        let mut settings = stored::carried_settings(path)?.unwrap_or_default();
         let mut model = Self::new(&Config::read(&mut settings)?, 0, device);
-        state::load(&mut model, path)?;
+        stored::load(&mut model, path, Part::Whole)?;
         Ok(model)
     }
 

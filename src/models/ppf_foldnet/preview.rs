@@ -42,6 +42,7 @@ pub(super) fn preview(model: &PpfFoldNet, batch: Batch) -> Result<Preview> {
     Ok(Preview {
         figures: vec![("eval_loss", own), ("eval_loss_shuffled", shuffled)],
         file_name: "reconstructions.svg",
+        is_kept: false,
         picture,
     })
 }

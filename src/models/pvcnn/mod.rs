@@ -8,7 +8,7 @@ mod preview;
 use burn::tensor::Device;
 use serde::Serialize;
 
-use super::network::{self, Built, Design, Engine, UnitSpec};
+use super::network::{self, Built, Design, Engine, Scorer, UnitSpec};
 use super::state::values;
 use super::{Architecture, Model, Pace, Part, Preview, Work, voxel_block};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
@@ -17,8 +17,10 @@ use crate::data::{
     Values, Vocabulary,
 };
 use crate::error::Result;
+use crate::formats::onnx::Graph;
 use crate::formats::scan::MOST_CLASS;
 use crate::memory::plan::{Plan, Strategy};
+use crate::models::graph::Node;
 use crate::settings::{Choice, Settings};
 
 const MOST_LEVELS: usize = 16;
@@ -132,7 +134,7 @@ impl Design for Config {
         engine.unit(head + 1, hidden, None)
     }
 
-    fn loss<E: Engine>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
+    fn loss<E: Scorer>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let (logits, labels) = (self.output(Part::Whole, engine)?, engine.load(1, None)?);
         Ok(engine.cross_entropy(logits, labels, &self.class_weights))
     }
@@ -182,6 +184,10 @@ impl Architecture for Config {
 
     fn pace(&self, _: Strategy, work: Work, _: &[usize]) -> Pace {
         Pace::convolutional(if work == Work::Train { usize::MAX } else { 4 }, 0.3)
+    }
+
+    fn graph(&self, part: Part, graph: &mut Graph, input: Node) -> Node {
+        network::trace(self, part, graph, input)
     }
 
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {

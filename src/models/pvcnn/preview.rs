@@ -51,6 +51,7 @@ pub(super) fn preview(model: &Built<Config>, batch: Batch) -> Result<Preview> {
     Ok(Preview {
         figures: vec![("eval_accuracy", accuracy)],
         file_name: "blocks.png",
+        is_kept: false,
         picture: panels.to_png()?,
     })
 }

@@ -7,8 +7,10 @@ use super::preview;
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::{ArraySpec, Axis, Batch, PaperBatch, Preparation, Schema, Values};
 use crate::error::Result;
+use crate::formats::onnx::Graph;
 use crate::memory::plan::{Plan, Strategy};
-use crate::models::network::{self, Built, Design, Engine, Slab, UnitSpec};
+use crate::models::graph::Node;
+use crate::models::network::{self, Built, Design, Engine, Scorer, Slab, UnitSpec};
 use crate::models::{Architecture, Model, Pace, Part, Preview, Work};
 use crate::settings::Settings;
 
@@ -61,7 +63,7 @@ impl Design for Config {
         Ok(value)
     }
 
-    fn loss<E: Engine>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
+    fn loss<E: Scorer>(&self, _: &str, engine: &mut E) -> Result<E::Loss, E::Stop> {
         let output = self.output(Part::Whole, engine)?;
         let target = engine.load(1, Some(engine.slices().0))?;
         Ok(engine.squared_error(output, target))
@@ -134,6 +136,10 @@ impl Architecture for Config {
             _ => depth * ((1 << 15) / volume).max(1),
         };
         Pace::convolutional(preferred_chunk, self.kernel as f64)
+    }
+
+    fn graph(&self, part: Part, graph: &mut Graph, input: Node) -> Node {
+        network::trace(self, part, graph, input)
     }
 
     fn rehearse(&self, pass: &mut PaperPass, work: Work, batch: &PaperBatch) -> PaperFlow {

@@ -39,7 +39,7 @@ pub struct VoxelBlock {
 }
 
 impl VoxelBlock {
-    /// From a safetensors file. One that leanburn did not write must have the default sizes.
+    /// From a `.safetensors`, `.bpk`, `.npz` or `.pt` file. One that leanburn did not write must have the default sizes.
     ///
     /// # Errors
     /// If the file cannot be read, or does not hold exactly this model's tensors.

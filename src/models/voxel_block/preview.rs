@@ -142,7 +142,7 @@ pub(super) fn preview(model: &Built<Config>, batch: Batch, preparation: &Prepara
         side: SIDE,
         legend: Vec::new(),
     };
-    Ok(Preview { figures, file_name: "grids.png", picture: panels.to_png()? })
+    Ok(Preview { figures, file_name: "grids.png", is_kept: false, picture: panels.to_png()? })
 }
 
 pub(super) fn rehearse(config: &Config, plan: &Plan, mut batch: PaperBatch) {

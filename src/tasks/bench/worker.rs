@@ -76,12 +76,12 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
     let mut file = AtomicFile::create(result)?;
     let seconds = plan.run(|| match subject.work() {
         Work::Infer(part) => {
-            let mut evaluator = Evaluator::open(config, source, plan)?;
+            let mut evaluator = Evaluator::open(config, source, plan, part)?;
             let mut keep = |_, outputs: &[f32]| {
                 outputs.iter().try_for_each(|&value| file.append(&f64::from(value).to_ne_bytes()))
             };
-            evaluator.run(part, &mut keep)?;
-            time(runs, |_| evaluator.run(part, &mut |_, _| Ok(())))
+            evaluator.run(&mut keep)?;
+            time(runs, |_| evaluator.run(&mut |_, _| Ok(())))
         }
         Work::Train | Work::Score => {
             let mut session = Session::open(config, source, plan)?;

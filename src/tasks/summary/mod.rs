@@ -19,7 +19,7 @@ use crate::memory::process;
 use crate::models::Work;
 use crate::plot::PlotFile;
 use crate::size::FLOAT;
-use crate::train::{self, Destination, Workload};
+use crate::train::{Destination, Start, Training, Workload};
 
 #[derive(Serialize)]
 pub(crate) struct Summary {
@@ -80,7 +80,10 @@ pub(crate) struct Layer {
 pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> Result<Summary> {
     let plot = plot.map(PlotFile::create).transpose()?;
     let (config, source) = (&subject.config, subject.source()?);
-    let (workload, request) = (Workload::new(config, &*source, subject.work()), config.request());
+    let validation =
+        if subject.inference || subject.input.is_some() { None } else { config.validation_source()? };
+    let (workload, request) =
+        (Workload::new(config, &*source, subject.work()).validating(validation.as_deref()), config.request());
     let (plan, fits) = match request.plan(&workload) {
         Ok(plan) => (plan, true),
         Err(refusal) => {
@@ -120,7 +123,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         layers,
     };
     if measure {
-        summary.measured_peak_bytes = Some(run_once(subject, source, plan)?);
+        summary.measured_peak_bytes = Some(run_once(subject, source, validation, plan)?);
     }
     if let Some(file) = plot {
         file.write(&plot::Timelines { summary: &summary, chosen: &forecast, plain: &plain })?;
@@ -129,26 +132,30 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
 }
 
 /// The peak RSS after one real step, saving and pictures included.
-fn run_once(subject: &Subject, source: Box<dyn Source>, plan: Plan) -> Result<usize> {
+fn run_once(
+    subject: &Subject,
+    source: Box<dyn Source>,
+    validation: Option<Box<dyn Source>>,
+    plan: Plan,
+) -> Result<usize> {
     let mut config = subject.config.clone();
     match subject.work() {
         Work::Infer(part) => {
-            plan.run(|| Evaluator::open(&config, source, plan)?.run(part, &mut |_, _| Ok(())))?
+            plan.run(|| Evaluator::open(&config, source, plan, part)?.run(&mut |_, _| Ok(())))?
         }
         Work::Train | Work::Score => {
             config.train = config.train.for_one_step();
             let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
-            let destination = Destination::Named { path: folder.path().into(), overwrite: false };
+            // With `--input` no data is read, not even for its fingerprint.
+            config.data.path.take_if(|_| subject.input.is_some());
+            let start = Start::New(Destination::Named { path: folder.path().into(), overwrite: false });
             // The folder is about to go, so no message may point into it.
-            train::train_as_planned(&config, source, plan, &destination, &mut ()).map_err(
-                |error| match error {
-                    Error::NotFinite { what, advice, .. } => {
-                        Error::NotFinite { what, kept: String::new(), advice }
-                    }
-                    Error::Interrupted(_) => Error::Interrupted(String::new()),
+            Training { config: &config, source, validation, plan, start, stop_after: None }
+                .run(&mut ())
+                .map_err(|error| match error {
+                    Error::Stopped { cause, .. } => *cause,
                     other => other,
-                },
-            )?;
+                })?;
         }
     }
     process::peak_rss().ok_or_else(|| Error::Failed("--measure needs Linux, to read the peak RSS".into()))
@@ -209,7 +216,7 @@ impl Layer {
             parameters: plain.parameters,
             weight_bytes: plain.parameters * FLOAT,
             gradient_bytes: trained * FLOAT + ParameterGradients::bytes(trained),
-            optimizer_bytes: trained * subject.config.optimizer.state_floats() * FLOAT,
+            optimizer_bytes: trained * subject.config.optimizer.buffers().len() * FLOAT,
             buffer_bytes: plain.buffer_bytes,
             output_bytes: plain.shape.iter().product::<usize>() * FLOAT,
             saved_bytes: chosen.saved_bytes,

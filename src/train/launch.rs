@@ -1,0 +1,93 @@
+//! From what the user typed to a planned run.
+
+use std::path::{Path, PathBuf};
+
+use super::resume::Resumption;
+use super::run_folder::{self, CONFIG_FILE};
+use super::{Destination, Report, RunConfig, Start, Training, Watcher, Workload, presets};
+use crate::error::{Error, Result};
+use crate::models::Work;
+use crate::settings::Settings;
+
+pub(crate) struct Launch {
+    /// Only a resumed run can do without.
+    pub(crate) config: Option<PathBuf>,
+    pub(crate) overrides: Settings,
+    /// With the run, if it is named.
+    pub(crate) resume: Option<Option<PathBuf>>,
+    pub(crate) overwrite: bool,
+    pub(crate) stop_after: Option<usize>,
+}
+
+impl Launch {
+    /// Plans the run, checks all its inputs, and only then writes to the run folder.
+    pub(crate) fn train(self, watcher: &mut dyn Watcher) -> Result<Report> {
+        let file = self.config.as_deref().map(presets::settings).transpose()?;
+        let mut settings = file.clone().unwrap_or_default();
+        settings.overlay(self.overrides.clone());
+        let out = settings.clone().path("train.out")?;
+        let resumed = self.resumed_folder(out.as_deref())?;
+        let (config, start) = match resumed.as_deref().map(Resumption::find).transpose()?.flatten() {
+            Some(resumption) => {
+                // The run's own config is read as such, however it is named.
+                let file = file.filter(|_| !self.own_run().is_some_and(|own| resumption.is_at(&own)));
+                (resumption.config(file, self.overrides.clone())?, Start::Resumed(Box::new(resumption)))
+            }
+            None => {
+                if let Some(folder) = &resumed {
+                    self.check_restart(folder, out.as_deref())?;
+                }
+                let config = RunConfig::read_for_data(settings)?;
+                let destination = match resumed.or(out) {
+                    Some(path) => {
+                        Destination::Named { path, overwrite: self.overwrite || self.resume.is_some() }
+                    }
+                    None => Destination::NextFree { name: self.name() },
+                };
+                destination.check()?;
+                (config, Start::New(destination))
+            }
+        };
+        let (source, validation) = (config.source(None, Work::Train)?, config.validation_source()?);
+        let workload = Workload::new(&config, &*source, Work::Train).validating(validation.as_deref());
+        let plan = match &start {
+            Start::Resumed(resumption) => resumption.plan(&config, &workload)?,
+            Start::New(_) => config.request().plan(&workload)?,
+        };
+        Training { config: &config, source, validation, plan, start, stop_after: self.stop_after }
+            .run(watcher)
+    }
+
+    fn name(&self) -> String {
+        self.config.as_deref().and_then(Path::file_stem).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// The run whose own `config.toml` is the config.
+    fn own_run(&self) -> Option<PathBuf> {
+        let config =
+            Path::new(".").join(self.config.as_ref().filter(|config| config.ends_with(CONFIG_FILE))?);
+        config.parent().filter(|folder| run_folder::format(folder).is_some()).map(PathBuf::from)
+    }
+
+    fn resumed_folder(&self, out: Option<&Path>) -> Result<Option<PathBuf>> {
+        let Some(named) = &self.resume else { return Ok(None) };
+        let folder = named.clone().or(out.map(PathBuf::from)).or_else(|| self.own_run());
+        let folder = folder.or_else(|| self.config.as_ref().and_then(|_| run_folder::newest(&self.name())));
+        let advice = "name one, as in --resume runs/pointcloud";
+        folder
+            .map(Some)
+            .ok_or_else(|| Error::Usage(format!("--resume: runs/ holds no run of this config; {advice}")))
+    }
+
+    /// A run that was killed before its first checkpoint starts again. Any other folder is a slip of the hand.
+    fn check_restart(&self, folder: &Path, out: Option<&Path>) -> Result<()> {
+        if self.config.is_none() || out != Some(folder) && !run_folder::is_barely_begun(folder) {
+            return Err(Error::file(
+                folder,
+                "there is no run to resume here; check the path, or drop --resume",
+            ));
+        }
+        log::warn!("{} holds no checkpoint yet, so the run starts from its first step", folder.display());
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! Going on with a run: what it must keep, and what it may change.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::checkpoint::{self, Position};
+use super::run_folder::{self, CONFIG_FILE, RunFolder, WEIGHTS_FILE};
+use super::{RunConfig, Workload};
+use crate::data::Fingerprint;
+use crate::error::{Error, Result};
+use crate::formats::weights::WeightsFile;
+use crate::memory::plan::{MemoryConfig, Plan};
+use crate::memory::planner::Request;
+use crate::settings::Settings;
+use crate::size::counted;
+
+pub(crate) struct Resumption {
+    pub(super) folder: RunFolder,
+    /// A checkpoint, or the weights of a folder of format 1, which has none.
+    pub(super) file: PathBuf,
+    pub(super) position: Position,
+    /// The run's settings, resolved.
+    saved: Settings,
+}
+
+impl Resumption {
+    /// Locks the folder. `None` if nothing there was ever saved.
+    pub(super) fn find(path: &Path) -> Result<Option<Self>> {
+        let format = run_folder::format(path);
+        format.map_or(Ok(()), |format| run_folder::check_format(path, format))?;
+        if path.is_file() {
+            let advice = "name its run folder, or start a new run from it with model.weights";
+            return Err(Error::file(path, format_args!("this is a file; {advice}")));
+        }
+        if !path.join(WEIGHTS_FILE).exists() && !checkpoint::exists(path) {
+            return Ok(None);
+        }
+        let folder = RunFolder::lock(path)?;
+        let (file, position) = match checkpoint::newest(path)? {
+            Some(found) => found,
+            None if format == Some(1) => (path.join(WEIGHTS_FILE), of_format_one(&folder)?),
+            None => {
+                let advice =
+                    format!("set model.weights to its {WEIGHTS_FILE} in a new run, or pass --overwrite");
+                return Err(Error::file(path, format_args!("it holds weights but no checkpoint; {advice}")));
+            }
+        };
+        let saved = Settings::from_text(&file, &position.config)?;
+        Ok(Some(Self { folder, file, position, saved }))
+    }
+
+    pub(super) fn is_at(&self, path: &Path) -> bool {
+        self.folder.path.canonicalize().ok() == path.canonicalize().ok()
+    }
+
+    /// From `file`, or else the run's own config, under `overrides`. Refuses what would make it another run.
+    pub(super) fn config(&self, file: Option<Settings>, overrides: Settings) -> Result<RunConfig> {
+        let own = || {
+            let path = self.folder.path.join(CONFIG_FILE);
+            let own = if path.exists() { Settings::from_file(&path)? } else { self.saved.clone() };
+            Ok::<_, Error>(own.without(&["memory.chunk", "threads"]))
+        };
+        let mut settings = file.map_or_else(own, Ok)?;
+        settings.overlay(overrides);
+        let saved = self.saved_config()?;
+        let config = RunConfig::read(settings.clone())?;
+        let mut config = match config.model.kind == saved.model.kind {
+            true => RunConfig::read_fitted(settings.clone(), |_| Ok(Some(self.saved.clone())))?,
+            false => config,
+        };
+        let (before, now) = (keys(&saved), keys(&config));
+        let show = |keys: &BTreeMap<String, toml::Value>, key: &str| {
+            keys.get(key).map_or("unset".into(), ToString::to_string)
+        };
+        let mut changed: Vec<_> =
+            before.keys().chain(now.keys()).filter(|key| before.get(*key) != now.get(*key)).collect();
+        changed.sort_by_key(|key| (!key.ends_with(".kind"), *key));
+        changed.dedup();
+        let has_other_state = saved.optimizer.buffers() != config.optimizer.buffers();
+        if let Some(key) = changed.iter().find(|key| is_fixed(key, has_other_state)) {
+            let (before, now, run) = (show(&before, key), show(&now, key), self.folder.path.display());
+            let advice = format!(
+                "`train --resume {run}` takes the run's own settings, and model.weights starts a new run from it"
+            );
+            return Err(settings.refuse(
+                key,
+                format!("{run} was trained with {before}, and cannot go on with {now}; {advice}"),
+            ));
+        }
+        for key in
+            changed.into_iter().filter(|key| key.starts_with("optimizer.") || key.starts_with("train."))
+        {
+            log::info!("resume: {key} changes from {} to {}", show(&before, key), show(&now, key));
+        }
+        config.model.weights = saved.model.weights;
+        Ok(config)
+    }
+
+    /// The device that it ran on may be absent here.
+    fn saved_config(&self) -> Result<RunConfig> {
+        RunConfig::read(self.saved.clone().without(&["device"]))
+    }
+
+    /// The saved strategy and chunk, which give the same bits, unless the config asks for others or they no longer fit.
+    pub(super) fn plan(&self, config: &RunConfig, workload: &Workload) -> Result<Plan> {
+        let (saved, asked, request) = (self.saved_config()?.memory, config.memory, config.request());
+        let is_unchanged = asked.budget == saved.budget
+            && asked.chunk.is_none()
+            && asked.strategy.is_none_or(|strategy| Some(strategy) == saved.strategy);
+        let memory = MemoryConfig { strategy: saved.strategy, chunk: saved.chunk, ..asked };
+        let same = is_unchanged.then(|| Request { memory, ..request }.plan(workload).ok()).flatten();
+        let plan = same.map_or_else(|| request.plan(workload), Ok)?;
+        if (Some(plan.strategy), Some(plan.chunk)) != (saved.strategy, saved.chunk) {
+            log::info!(
+                "resume: the plan changes, so the run goes on the same to rounding, and not to the bit"
+            );
+        }
+        Ok(plan)
+    }
+
+    /// The files may have moved.
+    pub(super) fn check_data(&self, found: Fingerprint) -> Result<()> {
+        match self.position.data {
+            Some(saved) if saved != found => Err(Error::Usage(format!(
+                "data.path: {} was trained on {saved}, and cannot go on with {found}; \
+                 name the same data, or start a new run from it with model.weights",
+                self.folder.path.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether the key decides the model, the batches or the meaning of the optimiser's state.
+fn is_fixed(key: &str, has_other_state: bool) -> bool {
+    match key {
+        "model.weights" | "data.path" | "data.validation" => false,
+        "seed" | "train.batch" | "optimizer.kind" => true,
+        "optimizer.amsgrad" | "optimizer.momentum" => has_other_state,
+        _ => key.starts_with("model.") || key.starts_with("data."),
+    }
+}
+
+fn keys(config: &RunConfig) -> BTreeMap<String, toml::Value> {
+    let flat = |(name, value): (String, toml::Value)| match value {
+        toml::Value::Table(section) => {
+            section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+        }
+        value => vec![(name, value)],
+    };
+    toml::Table::try_from(config).into_iter().flatten().flat_map(flat).collect()
+}
+
+/// Its weights may be older than its last line of metrics. Every model has a norm that counts one batch a step.
+fn of_format_one(folder: &RunFolder) -> Result<Position> {
+    let batches = |path: &Path| {
+        let mut file = WeightsFile::open(path)?;
+        let names = file.entries.iter().map(|entry| entry.name.clone());
+        let counters: Vec<_> = names
+            .filter(|name| name.ends_with("num_batches_tracked") && file.shape(name) == Some(&[]))
+            .collect();
+        counters
+            .iter()
+            .try_fold(usize::MAX, |least, name| Ok::<_, Error>(least.min(file.read(name)?[0] as usize)))
+    };
+    let (path, weights) = (folder.path.join(CONFIG_FILE), folder.path.join(WEIGHTS_FILE));
+    let start = Settings::from_file(&path)?.path("model.weights")?;
+    let start = start.filter(|start| start.canonicalize().ok() != weights.canonicalize().ok());
+    let before = start.and_then(|start| batches(&start).ok()).unwrap_or(0);
+    let step = batches(&weights)?.saturating_sub(before).min(super::journal::last_step(folder)?);
+    log::warn!(
+        "{} is of format 1, which kept no optimiser's state; it starts afresh after {}",
+        folder.path.display(),
+        counted(step, "step")
+    );
+    Ok(Position {
+        step,
+        ..Position::start(std::fs::read_to_string(&path).map_err(Error::reading(&path))?, None)
+    })
+}
