@@ -1,7 +1,8 @@
-//! The max ops beside what Burn offers. The peer is `reference/peer.py stream-max`.
+//! The max ops beside what Burn offers.
 //!
 //!     cargo bench --bench max
 
+#[expect(dead_code, reason = "it serves the other benchmarks too")]
 mod support;
 
 use burn::tensor::Tensor;

@@ -17,6 +17,7 @@ pub mod ops;
 mod cloud;
 mod contact_sheet;
 mod data;
+mod device;
 mod error;
 mod formats;
 mod heat_map;

@@ -1,8 +1,50 @@
 //! Helpers shared by the unit tests.
 
+use std::cell::Cell;
+use std::sync::LazyLock;
+
 use burn::tensor::{DType, Device, Gradients, Tensor, TensorData};
 
+use crate::device::Processor;
+use crate::ops::kernel::Isa;
 use crate::random::{Key, Purpose};
+
+thread_local! {
+    static IS_ON_GPU: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The first GPU, or the one that `LEANBURN_TEST_DEVICE` names. A build for GPUs that finds none fails its tests.
+pub(crate) fn gpu() -> Device {
+    static FOUND: LazyLock<Processor> = LazyLock::new(|| {
+        let named = std::env::var("LEANBURN_TEST_DEVICE").ok();
+        let mut all =
+            crate::device::list().into_iter().map(|facts| facts.device).filter(|device| device.is_gpu());
+        all.find(|device| named.as_ref().is_none_or(|named| *named == device.to_string()))
+            .expect("no GPU adapter was found")
+    });
+    FOUND.device()
+}
+
+/// Where the kernel under test runs.
+pub(crate) fn device() -> Device {
+    if IS_ON_GPU.get() { gpu() } else { Device::flex() }
+}
+
+/// Runs `test` on the GPU in a build for one, and else with each of this processor's instruction sets.
+pub(crate) fn each_path(mut test: impl FnMut(&str)) {
+    if !cfg!(feature = "gpu") {
+        return Isa::each(|isa| test(isa.name()));
+    }
+    IS_ON_GPU.set(true);
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test("the GPU")));
+    IS_ON_GPU.set(false);
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+/// `dtype`, or f32 if the kernel under test takes no such floats.
+pub(crate) fn float_here(dtype: DType) -> DType {
+    if IS_ON_GPU.get() && (dtype == DType::F64 || !gpu().supports_dtype(dtype)) { DType::F32 } else { dtype }
+}
 
 /// From -2 to 2, so that sums of products are exact.
 pub(crate) fn whole_numbers(seed: u64, count: usize) -> Vec<f32> {
@@ -17,7 +59,7 @@ pub(crate) fn uniform(seed: u64, count: usize) -> Vec<f32> {
 
 /// A leaf that gets a gradient.
 pub(crate) fn tracked<const D: usize>(values: Vec<f32>, shape: [usize; D]) -> Tensor<D> {
-    Tensor::from_data(TensorData::new(values, shape), &Device::flex().autodiff()).require_grad()
+    Tensor::from_data(TensorData::new(values, shape), &device().autodiff()).require_grad()
 }
 
 pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
@@ -55,7 +97,7 @@ pub(crate) fn awkward_numbers(seed: u64, count: usize) -> Vec<f32> {
 /// Goes back from `output` with whole numbers as its gradient.
 pub(crate) fn weighted_backward<const D: usize>(output: Tensor<D>, seed: u64) -> Gradients {
     let weights = TensorData::new(whole_numbers(!seed, output.shape().num_elements()), output.dims());
-    (output.cast(DType::F32) * Tensor::from_data(weights, &Device::flex())).backward()
+    (output.cast(DType::F32) * Tensor::from_data(weights, &device())).backward()
 }
 
 /// Zeros if the leaf got none.

@@ -16,8 +16,8 @@ use burn::tensor::Tensor;
 
 use super::norm::Statistics;
 use super::pass::{self, Flow, Goal, Pass};
-use super::sums::{MomentSums, ParameterGradients, Sum};
-use super::{Error, Outcome, Split};
+use super::sums::{MomentSums, Sum};
+use super::{Error, Outcome, ParameterGradients, Split};
 
 #[derive(Clone, Copy)]
 pub(super) struct Engine {
@@ -40,11 +40,7 @@ impl Engine {
             if loss.is_tracked() {
                 gradients.add(model, &mut loss.backward());
             }
-            return Ok(Outcome {
-                loss: total(loss)?,
-                gradients: gradients.finish(),
-                observations: pass.observations,
-            });
+            return Ok(Outcome { loss: total(loss)?, gradients, observations: pass.observations });
         }
         let statistics = self.measure(&model.valid(), &mut share)?;
         self.differentiate(model, &statistics, ParameterGradients::zeros(model), share)
@@ -113,7 +109,7 @@ impl Engine {
         self,
         model: &M,
         statistics: &[Statistics],
-        mut gradients: ParameterGradients<Sum>,
+        mut gradients: ParameterGradients,
         mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
     ) -> Result<Outcome, Error> {
         // For each call, a and b.
@@ -129,7 +125,7 @@ impl Engine {
             }
         };
 
-        let (mut loss, mut observations) = (0.0, Vec::new());
+        let (mut loss, mut observations) = (Sum::default(), Vec::new());
         for samples in self.split.chunks() {
             let mut pass = self.pass(Goal::Finish, statistics, &samples);
             let root = pass::completed(share(model, samples, &mut pass))?;
@@ -137,29 +133,37 @@ impl Engine {
                 return Err(Error::UnevenCalls);
             }
             go_back(&root, &pass, &mut adjoints);
-            (loss, observations) = (loss + total(root)?, pass.observations);
+            loss.add(scalar(root)?);
+            observations = pass.observations;
         }
         for call in (0..statistics.len()).rev() {
-            let [of_mean, of_variance] = adjoints.pop().expect("one for each call").map(Sum::finish);
+            let device = statistics[call].mean.device();
+            let found = adjoints.pop().expect("one for each call").map(|sum| sum.tensor(&device));
             // Nothing before the call is trained, or its output never reaches the loss.
-            if of_mean.is_empty() {
-                continue;
-            }
+            let [Some(of_mean), Some(of_variance)] = found else { continue };
             for samples in self.split.chunks() {
                 let mut pass = self.pass(Goal::StopAt(call), statistics, &samples);
                 let (_, moments) = pass::stopped(share(model, samples, &mut pass))?;
-                go_back(&statistics[call].correction(moments, &of_mean, &of_variance), &pass, &mut adjoints);
+                go_back(
+                    &statistics[call].correction(moments, [of_mean.clone(), of_variance.clone()]),
+                    &pass,
+                    &mut adjoints,
+                );
             }
         }
-        Ok(Outcome { loss, gradients: gradients.finish(), observations })
+        Ok(Outcome { loss: loss.values()[0], gradients, observations })
+    }
+}
+
+fn scalar(loss: Tensor<1>) -> Result<Tensor<1>, Error> {
+    match loss.dims() {
+        [1] => Ok(loss),
+        [values] => Err(Error::NotScalar(values)),
     }
 }
 
 fn total(loss: Tensor<1>) -> Result<f64, Error> {
-    match loss.dims() {
-        [1] => Ok(loss.into_scalar()),
-        [values] => Err(Error::NotScalar(values)),
-    }
+    scalar(loss).map(Tensor::into_scalar)
 }
 
 /// The sum of every chunk's `share`, in eval mode.

@@ -7,6 +7,11 @@ use crate::size::Bytes;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// [`Chunks::fit`](super::Chunks::fit) was given a model on a GPU.
+    #[error(
+        "Chunks::fit measures the host's memory, and this model is on a GPU; choose its chunk with Chunks::new"
+    )]
+    OnGpu,
     /// These layers, by their paths of fields, are Burn's own `BatchNorm`.
     #[error(
         "Burn's own BatchNorm would see one chunk and not the batch; use leanburn::chunk::BatchNorm for: {}",

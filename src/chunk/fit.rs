@@ -102,7 +102,7 @@ impl Chunks {
     /// since with it chance decides their peak.
     ///
     /// # Errors
-    /// If nothing fits, if the global allocator is not the [`CountingAllocator`](memory::CountingAllocator),
+    /// If nothing fits, if the model is on a GPU, if the global allocator is not the [`CountingAllocator`](memory::CountingAllocator),
     /// or as [`mean`](Self::mean).
     ///
     /// # Panics
@@ -113,6 +113,9 @@ impl Chunks {
         budget_bytes: usize,
         mut run: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
     ) -> Result<Fit, Error> {
+        if model.devices().iter().any(crate::ops::is_on_gpu) {
+            return Err(Error::OnGpu);
+        }
         let (whole, profiler, inventory) =
             (Self::new(samples, samples), Profiler::new()?, Inventory::of(model));
         memory::image::settle();

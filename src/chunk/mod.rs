@@ -36,6 +36,7 @@ mod dropout;
 mod engine;
 mod error;
 mod fit;
+mod gradients;
 mod norm;
 mod outcome;
 mod pass;
@@ -55,12 +56,13 @@ use engine::Engine;
 pub(crate) use engine::evaluate;
 pub use error::Error;
 pub use fit::{Fit, Stretch};
+pub(crate) use gradients::ParameterGradients;
 pub use norm::BatchNorm;
 pub(crate) use norm::Moments;
 pub use outcome::Outcome;
 pub use pass::{Flow, Pass, Stop};
 pub(crate) use split::Split;
-pub(crate) use sums::ParameterGradients;
+pub(crate) use sums::Sum;
 
 /// How a batch is divided, and the steps that run on it.
 ///

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn::module::{Flag, Module, Param, ParamId, RunningState};
 use burn::tensor::module::batch_norm_train;
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 
 use super::pass::{Flow, Goal, Pass, Stop, Visit};
 use crate::ops::gate::{self, Gate, Gated};
@@ -217,20 +217,12 @@ pub(super) struct Statistics {
 
 impl Statistics {
     /// A chunk's Σ (a·z + b·(z − μ)²) / count, where a is `of_mean` and b is `of_variance`.
-    pub(super) fn correction(&self, chunk: Moments, of_mean: &[f64], of_variance: &[f64]) -> Tensor<1> {
+    pub(super) fn correction(&self, chunk: Moments, [of_mean, of_variance]: [Tensor<1>; 2]) -> Tensor<1> {
         let gap = chunk.mean - self.mean.clone();
         let spread = chunk.squares / chunk.count as f64 + gap.clone().square();
-        let device = self.mean.device();
-        let terms = gap * narrowed(of_mean, &device) + spread * narrowed(of_variance, &device);
+        let terms = gap * of_mean + spread * of_variance;
         terms.sum() * (chunk.count as f64 / self.count as f64)
     }
-}
-
-pub(super) fn narrowed(values: &[f64], device: &Device) -> Tensor<1> {
-    Tensor::from_data(
-        TensorData::new(values.iter().map(|&value| value as f32).collect(), [values.len()]),
-        device,
-    )
 }
 
 /// Statistics on their way into a norm's running averages. Clones of a norm share those.

@@ -4,8 +4,8 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 
 use super::Error;
+use super::gradients::ParameterGradients;
 use super::norm::Observation;
-use super::sums::ParameterGradients;
 
 /// The loss, gradients and norms' statistics of the whole batch. The model is still unchanged.
 #[must_use = "the model learns nothing until this is finished"]

@@ -234,6 +234,9 @@ pub(super) enum Command {
         after_help = "Example: leanburn window-count mask.npy --window 40x40 --out counts.npy --png counts.png"
     )]
     WindowCount(WindowCountArguments),
+    /// List the devices that this build can use here
+    #[command(after_help = "Example: leanburn devices")]
+    Devices,
     /// Print the JSON schema of a config, for editors
     #[command(after_help = "Example: leanburn schema > leanburn.schema.json")]
     Schema,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::shared_arguments::{choice, count};
+use crate::device::Processor;
 use crate::error::{Error, Result};
 use crate::memory::plan::on_threads;
 use crate::ops::{Count, WindowOptions};
@@ -30,7 +31,9 @@ pub(super) struct MaxArguments {
 impl MaxArguments {
     pub(super) fn run(&self) -> Result<ArrayReport> {
         let (mask, argmax) = (self.mask.as_deref(), self.argmax.as_deref());
-        self.common.run(|out, png| max::max(&max::Request { inputs: &self.inputs, mask, out, argmax, png }))
+        self.common.run(|out, png, device| {
+            max::max(&max::Request { inputs: &self.inputs, mask, out, argmax, png, device })
+        })
     }
 }
 
@@ -55,8 +58,8 @@ pub(super) struct WindowCountArguments {
 impl WindowCountArguments {
     pub(super) fn run(&self) -> Result<ArrayReport> {
         let window = WindowOptions::new(self.window).with_stride(self.stride).with_count(self.count);
-        self.common.run(|out, png| {
-            window_count::window_count(&window_count::Request { mask: &self.mask, window, out, png })
+        self.common.run(|out, png, device| {
+            window_count::window_count(&window_count::Request { mask: &self.mask, window, out, png, device })
         })
     }
 }
@@ -72,7 +75,7 @@ struct Common {
     /// [default: the cores that this process may use]
     #[arg(long, value_parser = count, allow_hyphen_values = true)]
     threads: Option<usize>,
-    /// cpu
+    /// cpu, or another that `leanburn devices` lists
     #[arg(long)]
     device: Option<String>,
 }
@@ -81,7 +84,7 @@ impl Common {
     /// Runs `task` with the output's and the heat map's paths, on the threads that were asked for.
     fn run(
         &self,
-        task: impl FnOnce(&Path, Option<&Path>) -> Result<ArrayReport> + Send,
+        task: impl FnOnce(&Path, Option<&Path>, Processor) -> Result<ArrayReport> + Send,
     ) -> Result<ArrayReport> {
         let png =
             self.png.as_ref().map(|path| path.clone().unwrap_or_else(|| self.out.with_extension("png")));
@@ -98,7 +101,8 @@ impl Common {
             self.device.as_ref().map(|device| format!("device={device}")),
         );
         threads.iter().chain(&device).try_for_each(|assignment| settings.set(assignment))?;
-        on_threads(RunConfig::read(settings)?.request().most_threads(), || task(&self.out, png.as_deref()))
+        let config = RunConfig::read(settings)?;
+        on_threads(config.request().most_threads(), || task(&self.out, png.as_deref(), config.device))
     }
 }
 

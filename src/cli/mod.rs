@@ -19,6 +19,7 @@ use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::device;
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
 use crate::tasks::{
@@ -73,8 +74,11 @@ struct Reply {
 
 impl Reply {
     fn new<R: Serialize>(report: R, text: impl FnOnce(&R) -> String) -> Result<Self> {
-        let json = serde_json::to_value(&report)
+        let mut json = serde_json::to_value(&report)
             .map_err(|error| Error::Failed(format!("cannot write the report: {error}")))?;
+        if let Some(bytes) = device::peak_bytes().filter(|_| json.get("peak_rss_bytes").is_some()) {
+            json["peak_device_bytes"] = bytes.into();
+        }
         Ok(Self { json, text: text(&report) })
     }
 }
@@ -88,6 +92,10 @@ fn execute(command: Command) -> Result<Reply> {
         }
         Command::Export { model, out, part, dtype } => {
             Reply::new(export::export(&model.read()?, part, dtype, &out)?, text::exported)
+        }
+        Command::Devices => {
+            let found = device::list();
+            Reply::new(json!({ "devices": found }), |_| text::devices(&found))
         }
         Command::Schema => Reply::new(schema::schema(), |schema| format!("{schema:#}")),
         Command::Completions { shell, program } => {

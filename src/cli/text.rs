@@ -1,5 +1,6 @@
 //! Reports as people read them.
 
+use crate::device::{Facts, Runtime, install_command};
 use crate::memory::ledger::Kind;
 use crate::plot::short;
 use crate::settings::Choice;
@@ -29,6 +30,8 @@ pub(super) fn training(report: &Report) -> String {
                 .map_or_else(|| short(value.as_f64().unwrap_or(f64::NAN)), |whole| whole.to_string())
         )
     };
+    let on_gpu = crate::device::peak_bytes();
+    let memory = if on_gpu.is_some() { "device memory" } else { "RSS" };
     let rest = match report.total_steps - report.steps {
         0 => String::new(),
         rest => {
@@ -36,10 +39,10 @@ pub(super) fn training(report: &Report) -> String {
         }
     };
     format!(
-        "{steps} of {} s; loss {first} to {last}{}\npeak RSS {} (predicted {}); the run is in {}{rest}",
+        "{steps} of {} s; loss {first} to {last}{}\npeak {memory} {} (predicted {}); the run is in {}{rest}",
         short(report.seconds_per_step),
         report.figures.iter().map(figure).collect::<String>(),
-        peak(report.peak_rss_bytes),
+        peak(on_gpu.or(report.peak_rss_bytes)),
         Bytes(report.predicted_peak_bytes),
         report.out.display()
     )
@@ -74,8 +77,9 @@ pub(super) fn summary(summary: &Summary) -> String {
         grouped(summary.parameters),
         summary.input
     );
+    let memory = if summary.device.is_gpu() { "device memory" } else { "RSS" };
     let mut verdict =
-        format!("Predicted peak RSS: {} ({})", Bytes(summary.chosen.peak_bytes), summary.chosen.plan);
+        format!("Predicted peak {memory}: {} ({})", Bytes(summary.chosen.peak_bytes), summary.chosen.plan);
     match (summary.fits, summary.budget_bytes) {
         (true, Some(budget)) => verdict += &format!(", within the budget of {}", Bytes(budget)),
         (true, None) => {}
@@ -83,7 +87,8 @@ pub(super) fn summary(summary: &Summary) -> String {
     }
     if let Some(measured) = summary.measured_peak_bytes {
         let excess = 100.0 * (summary.chosen.peak_bytes as f64 / measured as f64 - 1.0);
-        verdict += &format!("\nMeasured peak RSS:  {} (the prediction is {excess:+.1}%)", Bytes(measured));
+        verdict +=
+            &format!("\nMeasured peak {memory}:  {} (the prediction is {excess:+.1}%)", Bytes(measured));
     }
     [heading, layers(summary), phases(summary), peaks(summary), verdict].join("\n\n")
 }
@@ -155,6 +160,7 @@ fn peaks(summary: &Summary) -> String {
     };
     let of_kind = |kind: &Kind| {
         let name = match kind {
+            Kind::Floor if summary.device.is_gpu() => "the pool's reserve",
             Kind::Floor => "the process's floor",
             Kind::Weights if !summary.inference => "weights and last good copy",
             _ => kind.name(),
@@ -170,12 +176,13 @@ fn peaks(summary: &Summary) -> String {
 }
 
 pub(super) fn bench(bench: &Bench) -> String {
+    let gpu = bench.device.as_ref().filter(|facts| facts.device.is_gpu());
     let row = |row: &Row| {
         let figures = match &row.measured {
             Some(measured) => [
                 short(measured.seconds),
                 format!("{} to {}", short(measured.seconds_min), short(measured.seconds_max)),
-                peak(measured.peak_rss_bytes),
+                peak(measured.peak_bytes()),
                 match (measured.error, measured.difference_from_first) {
                     (Some(error), _) => format!("{error:.1e}"),
                     (None, difference) => {
@@ -188,13 +195,38 @@ pub(super) fn bench(bench: &Bench) -> String {
         let [seconds, spread, measured, error] = figures;
         let (batch, chunk, predicted) =
             (row.batch.to_string(), row.chunk.to_string(), size(row.predicted_peak_bytes));
-        vec![row.strategy.name().into(), batch, chunk, seconds, spread, measured, predicted, error]
+        let launches =
+            row.measured.as_ref().and_then(|measured| measured.on_gpu).map(|gpu| grouped(gpu.launches));
+        let launches = gpu.map(|_| launches.unwrap_or_default());
+        [row.strategy.name().into(), batch, chunk, seconds, spread, measured, predicted, error]
+            .into_iter()
+            .chain(launches)
+            .collect()
     };
     let (what, error) =
         if bench.inference { ("inference", "output error") } else { ("a training step", "gradient error") };
-    let header = ["strategy", "batch", "chunk", "median s", "spread", "peak RSS", "predicted", error];
-    let threads = counted(bench.threads, "thread");
-    let heading =
-        format!("{}: {what} on {:?}, {threads}, {}", bench.model, bench.input, bench.instruction_set);
+    let memory = if gpu.is_some() { "device peak" } else { "peak RSS" };
+    let header = ["strategy", "batch", "chunk", "median s", "spread", memory, "predicted", error];
+    let header: Vec<_> = header.into_iter().chain(gpu.map(|_| "launches")).collect();
+    let machine = gpu.map_or_else(
+        || format!("{}, {}", counted(bench.threads, "thread"), bench.instruction_set),
+        described,
+    );
+    let heading = format!("{}: {what} on {:?}, {machine}", bench.model, bench.input);
     format!("{heading}\n\n{}", table(&header, 1, bench.rows.iter().map(row)))
+}
+
+fn described(facts: &Facts) -> String {
+    format!("{}{}", facts.name, if facts.is_software { ", in software: its times are no GPU's" } else { "" })
+}
+
+pub(super) fn devices(found: &[Facts]) -> String {
+    let row = |facts: &Facts| {
+        let largest = facts.largest_buffer_bytes.map_or("-".into(), size);
+        vec![facts.device.to_string(), described(facts), peak(facts.free_bytes), largest]
+    };
+    let absent = Runtime::ALL.into_iter().filter(|runtime| !runtime.is_built_in()).map(Runtime::name);
+    let absent = absent.map(|name| format!("\n{name} is not in this build: {}", install_command(name)));
+    table(&["device", "name", "free", "largest buffer"], 2, found.iter().map(row))
+        + &absent.collect::<String>()
 }

@@ -81,6 +81,11 @@ impl<'a> Batch<'a> {
         Ok(self.flat(Piece { array: 0, samples, slices: 0..shape[1] })?.reshape(shape))
     }
 
+    /// On the host.
+    pub(crate) fn values(&self, piece: &Piece) -> Result<Vec<f32>> {
+        values(self.source, piece)
+    }
+
     /// Only a plan for whole samples keeps any.
     pub(crate) fn flat(&mut self, piece: Piece) -> Result<Tensor<1>> {
         crate::interrupt::check()?;
@@ -88,16 +93,20 @@ impl<'a> Batch<'a> {
         if let Some(Some(kept)) = slot {
             return Ok(kept.clone());
         }
-        let slice: usize = self.source.shapes()[piece.array][1..].iter().product();
-        let len = piece.samples.len() * piece.slices.len() * slice;
-        let mut values = vec![0.0; len];
-        self.source.fill(&piece, &mut values)?;
+        let values = values(self.source, &piece)?;
+        let len = values.len();
         let chunk = Tensor::from_data(TensorData::new(values, [len]), &self.device);
         if let Some(slot) = slot {
             *slot = Some(chunk.clone());
         }
         Ok(chunk)
     }
+}
+
+fn values(source: &dyn Source, piece: &Piece) -> Result<Vec<f32>> {
+    let slice: usize = source.shapes()[piece.array][1..].iter().product();
+    let mut values = vec![0.0; piece.samples.len() * piece.slices.len() * slice];
+    source.fill(piece, &mut values).map(|()| values)
 }
 
 /// The paper twin of a [`Batch`] at its largest chunk.
@@ -117,7 +126,7 @@ impl PaperBatch<'_> {
         let shape = &self.shapes[array];
         let samples = self.split.locate(self.split.largest_chunk()).0.len();
         let shape = [&[samples, slices.unwrap_or(shape[0])], &shape[1..]].concat();
-        let fresh = || self.ledger.hold(Kind::Data, shape.iter().product::<usize>() * FLOAT);
+        let fresh = || self.ledger.hold_input(shape.iter().product::<usize>() * FLOAT);
         let block = self.kept.clone().filter(|_| array == 0).unwrap_or_else(fresh);
         self.ledger.touch(Kind::Data, self.filling);
         Value::constant(block, shape)

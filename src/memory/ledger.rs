@@ -67,6 +67,14 @@ pub(crate) struct LayerUse {
 pub(crate) struct Forecast {
     pub(crate) timeline: Vec<Moment>,
     pub(crate) layers: Vec<LayerUse>,
+    /// With it, the timeline is of the device's memory.
+    pub(crate) gpu: Option<GpuNeeds>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct GpuNeeds {
+    pub(crate) host_bytes: usize,
+    pub(crate) largest_buffer: usize,
 }
 
 impl Forecast {
@@ -82,6 +90,8 @@ impl Forecast {
 
 struct Book {
     now: Moment,
+    /// What the host holds beside a GPU.
+    host: usize,
     forecast: Forecast,
 }
 
@@ -96,15 +106,34 @@ pub(crate) struct Block(Rc<Held>);
 struct Held {
     ledger: Ledger,
     kind: Kind,
+    is_on_host: bool,
     bytes: usize,
     is_saved: Cell<bool>,
 }
 
 impl Ledger {
-    pub(crate) fn new(phase: &str) -> Self {
+    pub(crate) fn new(phase: &str, is_on_gpu: bool) -> Self {
         let now = Moment { phase: phase.into(), ..Moment::default() };
-        let forecast = Forecast { timeline: vec![now.clone()], layers: Vec::new() };
-        Self(Rc::new(RefCell::new(Book { now, forecast })))
+        let forecast = Forecast {
+            timeline: vec![now.clone()],
+            layers: Vec::new(),
+            gpu: is_on_gpu.then(GpuNeeds::default),
+        };
+        Self(Rc::new(RefCell::new(Book { now, host: 0, forecast })))
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.0.borrow().forecast.gpu.is_some()
+    }
+
+    /// Notes that so many bytes lie in one piece.
+    pub(crate) fn buffer(&self, bytes: usize) {
+        self.0
+            .borrow_mut()
+            .forecast
+            .gpu
+            .iter_mut()
+            .for_each(|gpu| gpu.largest_buffer = gpu.largest_buffer.max(bytes));
     }
 
     pub(crate) fn phase(&self, phase: impl Into<String>) {
@@ -116,16 +145,50 @@ impl Ledger {
         self.0.borrow_mut().now.layer = layer.into();
     }
 
+    /// The floor and data are the host's, and all else is the device's.
     pub(crate) fn hold(&self, kind: Kind, bytes: usize) -> Block {
+        if kind == Kind::Activations {
+            self.buffer(bytes);
+        }
+        self.enter(kind, bytes, self.is_on_gpu() && matches!(kind, Kind::Floor | Kind::Data))
+    }
+
+    /// Data as a tensor. On its way to a GPU it is on the host twice.
+    pub(crate) fn hold_input(&self, bytes: usize) -> Block {
+        if self.is_on_gpu() {
+            self.buffer(bytes);
+            self.touch(Kind::Data, 2 * bytes);
+        }
+        self.hold_inputs(bytes)
+    }
+
+    /// Many tensors of data.
+    pub(crate) fn hold_inputs(&self, bytes: usize) -> Block {
+        self.enter(Kind::Data, bytes, false)
+    }
+
+    fn enter(&self, kind: Kind, bytes: usize, is_on_host: bool) -> Block {
         let bytes = bytes.next_multiple_of(page_size());
-        let Book { now, forecast } = &mut *self.0.borrow_mut();
+        let block = Block(Rc::new(Held {
+            ledger: self.clone(),
+            kind,
+            is_on_host,
+            bytes,
+            is_saved: Cell::new(false),
+        }));
+        let Book { now, host, forecast } = &mut *self.0.borrow_mut();
+        if let Some(gpu) = forecast.gpu.as_mut().filter(|_| is_on_host) {
+            *host += bytes;
+            gpu.host_bytes = gpu.host_bytes.max(*host);
+            return block;
+        }
         now.bytes[kind as usize] += bytes;
         match forecast.timeline.last_mut().filter(|last| last.phase == now.phase && last.layer == now.layer) {
             Some(last) if last.total() < now.total() => last.bytes = now.bytes,
             Some(_) => {}
             None => forecast.timeline.push(now.clone()),
         }
-        Block(Rc::new(Held { ledger: self.clone(), kind, bytes, is_saved: Cell::new(false) }))
+        block
     }
 
     /// Allocates and frees again.
@@ -144,8 +207,15 @@ impl Ledger {
         }
     }
 
+    /// On a GPU, the floor is what the pool reserves beyond the most that is live.
     pub(crate) fn forecast(&self) -> Forecast {
-        self.0.borrow().forecast.clone()
+        let mut forecast = self.0.borrow().forecast.clone();
+        if let Some(gpu) = forecast.gpu {
+            let slack =
+                super::gpu::reserved(forecast.peak_bytes(), gpu.largest_buffer) - forecast.peak_bytes();
+            forecast.timeline.iter_mut().for_each(|moment| moment.bytes[Kind::Floor as usize] = slack);
+        }
+        forecast
     }
 }
 
@@ -163,6 +233,7 @@ impl Block {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.ledger.0.borrow_mut().now.bytes[self.kind as usize] -= self.bytes;
+        let Book { now, host, .. } = &mut *self.ledger.0.borrow_mut();
+        *if self.is_on_host { host } else { &mut now.bytes[self.kind as usize] } -= self.bytes;
     }
 }

@@ -5,6 +5,7 @@
 
 mod allocator;
 mod fused;
+pub(crate) mod gpu;
 pub(crate) mod image;
 pub(crate) mod ledger;
 mod module_size;

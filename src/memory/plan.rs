@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::device::Processor;
 use crate::error::{Error, Result};
 use crate::settings::{Choice, Settings};
 
@@ -41,6 +42,7 @@ impl Choice for Option<Strategy> {
 pub(crate) struct MemoryConfig {
     pub(crate) strategy: Option<Strategy>,
     pub(crate) budget: Option<usize>,
+    pub(crate) host_budget: Option<usize>,
     pub(crate) chunk: Option<usize>,
 }
 
@@ -49,6 +51,7 @@ impl MemoryConfig {
         Ok(Self {
             strategy: settings.choice::<Option<Strategy>>("memory.strategy")?.flatten(),
             budget: settings.size("memory.budget")?,
+            host_budget: settings.size("memory.host_budget")?,
             chunk: settings.count("memory.chunk", 1..=MOST_SAMPLES)?,
         })
     }
@@ -65,12 +68,15 @@ pub(crate) struct Plan {
     pub(crate) kept_chunks: usize,
     /// The first data files are kept, prepared, between steps. The others are read again.
     pub(crate) cached_files: usize,
+    /// With the largest buffer that the work takes there.
+    #[serde(skip)]
+    pub(crate) gpu: Option<(Processor, usize)>,
 }
 
 impl Plan {
     /// Keeps nothing.
     pub(crate) fn lean(strategy: Strategy, chunk: usize, threads: usize) -> Self {
-        Self { strategy, chunk, threads, kept_chunks: 0, cached_files: 0 }
+        Self { strategy, chunk, threads, kept_chunks: 0, cached_files: 0, gpu: None }
     }
 
     pub(crate) fn keeping_nothing(self) -> Self {
@@ -79,6 +85,12 @@ impl Plan {
 
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        if let Some((gpu, largest_buffer)) = self.gpu {
+            return on_threads(self.threads, || {
+                crate::device::reserve(gpu, largest_buffer);
+                work()
+            });
+        }
         super::image::settle();
         on_threads(self.threads, || {
             if self.strategy != Strategy::Fused {
@@ -97,6 +109,7 @@ pub(crate) fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> Result<
 impl std::fmt::Display for Plan {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         let threads = crate::size::counted(self.threads, "thread");
+        let threads = self.gpu.map_or(threads, |(gpu, _)| format!("on {gpu}"));
         match self.strategy {
             Strategy::Plain => write!(formatter, "plain, {threads}"),
             strategy => write!(formatter, "{}, chunks of {}, {threads}", strategy.name(), self.chunk),

@@ -2,10 +2,15 @@
 
 use std::iter::successors;
 
+use super::ledger::GpuNeeds;
 use super::plan::{MemoryConfig, Plan, Strategy};
 use super::process;
+use crate::device::Processor;
 use crate::error::{Error, Result};
-use crate::size::MIB;
+use crate::size::{Bytes, MIB};
+
+/// A GPU prefers so many times the CPU's chunk, to fill the card with each launch.
+const GPU_CHUNKS: usize = 16;
 
 /// How the time of some work depends on its plan.
 #[derive(Clone, Copy)]
@@ -43,7 +48,12 @@ pub(crate) trait Job {
     /// The norm calls that make a chunked step go over its batch again.
     fn replays(&self) -> usize;
     fn cacheable_files(&self) -> usize;
+    /// Of the RSS, or of a GPU's memory.
     fn peak_bytes(&self, plan: &Plan) -> usize;
+    /// What work on a GPU needs besides.
+    fn gpu_needs(&self, _plan: &Plan) -> GpuNeeds {
+        GpuNeeds::default()
+    }
 }
 
 /// What the user has fixed, and what the machine offers.
@@ -52,13 +62,67 @@ pub(crate) struct Request {
     pub(crate) memory: MemoryConfig,
     pub(crate) threads: Option<usize>,
     pub(crate) cores: usize,
+    /// Of the memory that `memory.budget` bounds.
     pub(crate) available: Option<usize>,
+    pub(crate) gpu: Option<Gpu>,
+}
+
+/// The other limits of work on a GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpu {
+    device: Processor,
+    largest_buffer: usize,
+    host_available: usize,
+    /// Whether the device's memory counts in the RSS.
+    is_software: bool,
 }
 
 impl Request {
-    pub(crate) fn on_this_machine(memory: MemoryConfig, threads: Option<usize>) -> Self {
+    pub(crate) fn on_this_machine(
+        mut memory: MemoryConfig,
+        threads: Option<usize>,
+        device: Processor,
+    ) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { memory, threads, cores, available: process::available() }
+        let Some(facts) = device.facts().filter(|_| device.is_gpu()) else {
+            // On the CPU both bound the RSS.
+            memory.budget = memory.budget.into_iter().chain(memory.host_budget).min();
+            return Self { memory, threads, cores, available: process::available(), gpu: None };
+        };
+        if facts.free_bytes.or(memory.budget).is_none() {
+            log::warn!("{device} does not say how much memory it has free; set memory.budget");
+        }
+        let [largest_buffer, host_available] =
+            [facts.largest_buffer_bytes, process::available()].map(|most| most.unwrap_or(usize::MAX));
+        let gpu = Some(Gpu { device, largest_buffer, host_available, is_software: facts.is_software });
+        // Threads only prepare data there, and cost the device nothing.
+        Self { memory, threads: threads.or(Some(cores)), cores, available: facts.free_bytes, gpu }
+    }
+
+    /// Why the plan cannot run beside a GPU, whose own memory is not considered. It may take a `share` of what the host has free.
+    fn gpu_refusal(&self, job: &impl Job, plan: &Plan, share: usize) -> Option<Error> {
+        let (gpu, needs) = (self.gpu?, job.gpu_needs(plan));
+        if needs.largest_buffer > gpu.largest_buffer {
+            let (needed, most) = (Bytes(needs.largest_buffer), Bytes(gpu.largest_buffer));
+            let advice = "use smaller chunks or samples, another strategy, or another device";
+            return Some(Error::Usage(format!(
+                "this needs {needed} in one buffer, and the largest on {} is {most}; {advice}",
+                gpu.device
+            )));
+        }
+        let needed = needs.host_bytes + if gpu.is_software { job.peak_bytes(plan) } else { 0 };
+        let (limit, allowed) =
+            match self.memory.host_budget.filter(|&budget| budget <= gpu.host_available / share) {
+                Some(budget) => ("memory.host_budget", budget),
+                None => (process::AVAILABLE, gpu.host_available / share),
+            };
+        let advice = "That is the host's memory, for the driver and the data.".into();
+        (needed > allowed).then(|| Error::Budget {
+            needed: (needed + MIB).next_multiple_of(MIB),
+            allowed,
+            limit,
+            advice,
+        })
     }
 
     pub(crate) fn most_threads(&self) -> usize {
@@ -67,16 +131,18 @@ impl Request {
 
     /// With nothing fixed but the budget.
     pub(crate) fn unpinned(self) -> Self {
-        Self {
-            memory: MemoryConfig { budget: self.memory.budget, ..MemoryConfig::default() },
-            threads: None,
-            ..self
-        }
+        Self { memory: MemoryConfig { strategy: None, chunk: None, ..self.memory }, threads: None, ..self }
     }
 
     /// With no budget, on a machine without limit.
     pub(crate) fn unlimited(self) -> Self {
-        Self { memory: MemoryConfig { budget: None, ..self.memory }, available: None, ..self }
+        let gpu = self.gpu.map(|gpu| Gpu { largest_buffer: usize::MAX, host_available: usize::MAX, ..gpu });
+        Self {
+            memory: MemoryConfig { budget: None, host_budget: None, ..self.memory },
+            available: None,
+            gpu,
+            ..self
+        }
     }
 
     pub(crate) fn plan(&self, job: &impl Job) -> Result<Plan> {
@@ -84,8 +150,16 @@ impl Request {
             (self.memory.budget.unwrap_or(usize::MAX), self.available.unwrap_or(usize::MAX));
         let limit = budget.min(available);
         let candidates = self.candidates(job);
-        let Some(mut plan) = candidates.into_iter().find(|plan| job.peak_bytes(plan) <= limit) else {
-            let limit_name = if budget <= available { "memory.budget" } else { process::AVAILABLE };
+        let fits = |plan: &Plan| job.peak_bytes(plan) <= limit && self.gpu_refusal(job, plan, 1).is_none();
+        let Some(mut plan) = candidates.into_iter().find(fits) else {
+            if let Some(refusal) = self.gpu_refusal(job, &self.smallest(job), 1) {
+                return Err(refusal);
+            }
+            let limit_name = match self.gpu {
+                _ if budget <= available => "memory.budget",
+                Some(_) => "the free memory of the device",
+                None => process::AVAILABLE,
+            };
             let needed = job.peak_bytes(&self.smallest(job)).next_multiple_of(MIB);
             return Err(Error::Budget {
                 needed,
@@ -95,13 +169,15 @@ impl Request {
             });
         };
         // What is merely kept for speed leaves half of the machine to others.
-        let fits = |plan: Plan| job.peak_bytes(&plan) <= budget.min(available / 2);
+        let fits = |plan: Plan| {
+            job.peak_bytes(&plan) <= budget.min(available / 2) && self.gpu_refusal(job, &plan, 2).is_none()
+        };
         plan.cached_files = most(job.cacheable_files(), |cached_files| fits(Plan { cached_files, ..plan }));
         if job.replays() > 0 && job.pace(plan.strategy).is_by_sample && plan.strategy != Strategy::Plain {
             plan.kept_chunks =
                 most(job.units().div_ceil(plan.chunk), |kept_chunks| fits(Plan { kept_chunks, ..plan }));
         }
-        Ok(plan)
+        Ok(Plan { gpu: self.gpu.map(|gpu| (gpu.device, job.gpu_needs(&plan).largest_buffer)), ..plan })
     }
 
     /// The plan with the lowest peak, whether or not it fits.
@@ -112,6 +188,10 @@ impl Request {
             .into_iter()
             .min_by_key(|plan| job.peak_bytes(plan))
             .expect("there is always a candidate")
+    }
+
+    pub(crate) fn preferred_chunk(&self, job: &impl Job, strategy: Strategy) -> usize {
+        job.pace(strategy).preferred_chunk.saturating_mul(if self.gpu.is_some() { GPU_CHUNKS } else { 1 })
     }
 
     /// Fastest first.
@@ -126,7 +206,7 @@ impl Request {
             }
             let fixed = if strategy == Strategy::Plain { Some(units) } else { self.memory.chunk };
             let pace = job.pace(strategy);
-            let largest = fixed.unwrap_or(pace.preferred_chunk).min(units);
+            let largest = fixed.unwrap_or(self.preferred_chunk(job, strategy)).min(units);
             let preferred = Plan::lean(strategy, largest, most_threads);
             let mut others = Vec::new();
             for threads in successors(Some(most_threads), fewer) {
@@ -153,7 +233,7 @@ impl Request {
         let pinned = [
             ("memory.strategy", self.memory.strategy.is_some()),
             ("memory.chunk", self.memory.chunk.is_some()),
-            ("threads", self.threads.is_some()),
+            ("threads", self.threads.is_some() && self.gpu.is_none()),
         ];
         let pinned: Vec<_> = pinned.into_iter().filter_map(|(key, is_set)| is_set.then_some(key)).collect();
         match job.peak_bytes(&unpinned) <= limit {
@@ -205,7 +285,7 @@ mod tests {
 
     fn request(budget: Option<usize>, cores: usize) -> Request {
         let memory = MemoryConfig { budget: budget.map(|budget| budget * MIB), ..MemoryConfig::default() };
-        Request { memory, threads: None, cores, available: Some(2000 * MIB) }
+        Request { memory, threads: None, cores, available: Some(2000 * MIB), gpu: None }
     }
 
     proptest! {
@@ -225,7 +305,7 @@ mod tests {
     fn with_memory_to_spare_the_chunk_does_not_depend_on_the_cores() {
         for threads in [1, 3, 100] {
             let expected =
-                Plan { strategy: Strategy::Fused, chunk: 64, threads, kept_chunks: 16, cached_files: 5 };
+                Plan { kept_chunks: 16, cached_files: 5, ..Plan::lean(Strategy::Fused, 64, threads) };
             assert_eq!(request(None, threads).plan(&Toy).unwrap(), expected);
         }
     }

@@ -45,6 +45,12 @@ pub(crate) fn floor(threads: usize, busy: usize) -> usize {
     super::image::bytes() + SMALL_CHANGE + threads * PER_THREAD + busy * PER_BUSY_THREAD
 }
 
+/// As [`floor`] beside a GPU, whose driver is as large as it is. It is first asked once the device is open.
+pub(crate) fn gpu_floor() -> usize {
+    static OPEN: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    OPEN.get_or_init(|| rss().unwrap_or(0).next_multiple_of(32 * MIB)) + super::gpu::DRIVER_BYTES
+}
+
 /// [`available`] in a message.
 pub(super) const AVAILABLE: &str = "the free memory of this machine or its cgroup";
 

@@ -81,7 +81,13 @@ impl Tape {
         parameters: usize,
     ) -> Value {
         let of_gate = gate::scratch_bytes(geometry.fine.channels.max(geometry.coarse.channels), self.threads);
-        let scratch = |direction| conv::scratch_bytes(geometry, direction, self.threads) + of_gate;
+        let [of_values, of_weight] = super::gpu::conv(geometry);
+        self.ledger.buffer(if self.has_gradients() { of_weight - geometry.weights() * FLOAT } else { 0 });
+        let scratch = |direction| match (self.ledger.is_on_gpu(), direction) {
+            (true, Direction::WeightGradient) => of_weight,
+            (true, _) => of_values,
+            (false, direction) => conv::scratch_bytes(geometry, direction, self.threads) + of_gate,
+        };
         let of_input = if input.is_tracked() { scratch(Direction::InputGradient) } else { 0 };
         let op = Op {
             shape,
@@ -152,6 +158,10 @@ impl Tape {
         let (side, column) = (if to_grid { shape[1] } else { input.shape[1] }, positions.bytes() / 3);
         // A point's row is 64 bits and its weight 32, for each voxel that it touches.
         let (saves, forward_scratch, backward_scratch) = match (is_fused, to_grid) {
+            (true, _) if self.ledger.is_on_gpu() => {
+                let sorted = 2 * column + shape[0] * (side.pow(3) + 1) * size_of::<u32>();
+                (0, sorted, sorted)
+            }
             (true, _) => {
                 let scratch = voxelize::scratch_bytes(shape[0], side, self.threads);
                 (0, scratch, scratch)

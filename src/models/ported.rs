@@ -5,7 +5,7 @@ use std::path::Path;
 use burn::module::Module;
 use burn::tensor::Tensor;
 
-use super::state::{self, Layout, Slot, State};
+use super::state::{self, Change, Layout, Slot, State};
 use super::{Part, stored};
 
 /// `model` with the weights of a PyTorch `state_dict` that was saved as safetensors, `.pt` or `.npz`.
@@ -43,7 +43,7 @@ impl<M: Module> State for Ported<M> {
         state::tensors(&self.0, &twin)
     }
 
-    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+    fn replace(&mut self, change: Change) {
         self.0 = state::edited(&self.0, &twin, change);
     }
 }

@@ -59,8 +59,21 @@ impl Slot {
 pub(crate) trait State {
     fn tensors(&self) -> Vec<(Slot, Tensor<1>)>;
 
-    /// Lets `change` rewrite every tensor, in the order of [`tensors`](Self::tensors).
-    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32]));
+    /// Puts what `change` makes of each tensor in its place, in the order of [`tensors`](Self::tensors).
+    fn replace(&mut self, change: Change);
+
+    /// As [`replace`](Self::replace), with the values on the host.
+    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+        self.replace(&mut |slot, tensor| edited_on_host(tensor, |values| change(slot, values)));
+    }
+}
+
+pub(crate) type Change<'a> = &'a mut dyn FnMut(&Slot, Tensor<1>) -> Tensor<1>;
+
+pub(crate) fn edited_on_host(tensor: Tensor<1>, change: impl FnOnce(&mut [f32])) -> Tensor<1> {
+    let (device, shape, mut values) = (tensor.device(), tensor.dims(), values(tensor));
+    change(&mut values);
+    Tensor::from_data(TensorData::new(values, shape), &device)
 }
 
 impl<M: Twin> State for M {
@@ -68,7 +81,7 @@ impl<M: Twin> State for M {
         tensors(self, &|path, _| self.twin(path))
     }
 
-    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
+    fn replace(&mut self, change: Change) {
         *self = edited(self, &|path, _| self.twin(path), change);
     }
 }
@@ -79,7 +92,7 @@ pub(super) fn tensors(module: &impl Module, namer: Namer) -> Vec<(Slot, Tensor<1
     found
 }
 
-pub(super) fn edited<M: Module>(module: &M, namer: Namer, change: &mut dyn FnMut(&Slot, &mut [f32])) -> M {
+pub(super) fn edited<M: Module>(module: &M, namer: Namer, change: Change) -> M {
     module.clone().map(&mut Walk { namer, path: Vec::new(), layer: String::new(), action: change })
 }
 
@@ -118,7 +131,7 @@ impl ModuleVisitor for Walk<'_, &mut Vec<(Slot, Tensor<1>)>> {
     }
 }
 
-impl<Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, Change> {
+impl ModuleMapper for Walk<'_, Change<'_>> {
     fn enter_module(&mut self, field: &str, layer: &str) {
         self.enter(field, layer);
     }
@@ -130,18 +143,13 @@ impl<Change: FnMut(&Slot, &mut [f32])> ModuleMapper for Walk<'_, Change> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let slot = self.slot(&param);
         param.map(|tensor| {
-            let (device, mut values) = (tensor.device(), values(tensor));
-            (self.action)(&slot, &mut values);
-            Tensor::from_data(TensorData::new(values, slot.shape), &device).set_require_grad(slot.is_trained)
+            let (has_autodiff, shape) = (tensor.device().is_autodiff(), tensor.dims());
+            let new = (self.action)(&slot, tensor.without_autodiff().flatten(0, D - 1)).reshape(shape);
+            if has_autodiff { new.autodiff().set_require_grad(slot.is_trained) } else { new }
         })
     }
 }
 
 pub(crate) fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.into_data().convert::<f32>().try_into_vec().expect("it was just converted")
-}
-
-pub(crate) fn all_finite(values: &[f32]) -> bool {
-    // `fold` vectorises; `all` does not.
-    values.iter().fold(true, |finite, value| finite & value.is_finite())
 }

@@ -67,9 +67,9 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
         for step in 1..=steps {
             let stepped = session.step(step, &mut |model, outcome| {
                 let slots = model.tensors().into_iter().filter(|(slot, _)| step == 1 && slot.is_trained);
-                trace.gradients.extend(
-                    slots.filter_map(|(slot, _)| Some((slot.name, outcome.gradients.of(slot.id)?.to_vec()))),
-                );
+                trace.gradients.extend(slots.filter_map(|(slot, _)| {
+                    Some((slot.name, outcome.gradients.of(slot.id)?.values().to_vec()))
+                }));
                 Ok(())
             });
             trace.losses.extend(stepped.unwrap().objectives.iter().map(|objective| objective.0));

@@ -85,13 +85,20 @@ impl fmt::Debug for Rule {
     }
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait CustomGradientOps: Backend {
     fn with_gradient(input: FloatTensor<Self>, value: FloatTensor<Self>, rule: Rule) -> FloatTensor<Self>;
 }
 
 impl CustomGradientOps for Flex {
     fn with_gradient(_: FlexTensor, value: FlexTensor, _: Rule) -> FlexTensor {
+        value
+    }
+}
+
+#[cfg(feature = "gpu")]
+impl CustomGradientOps for super::gpu::Cube {
+    fn with_gradient(_: FloatTensor<Self>, value: FloatTensor<Self>, _: Rule) -> FloatTensor<Self> {
         value
     }
 }

@@ -1,5 +1,7 @@
 //! Arguments that an op cannot work with.
 
+use burn::tensor::{DType, Tensor};
+
 /// Why an op refused its arguments.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -43,9 +45,19 @@ pub enum OpError {
     )]
     #[non_exhaustive]
     CapturedGradient { index: usize },
+    #[error("on a GPU a max is taken in f32, which would round f64; cast the input, or keep it on the CPU")]
+    TooWide,
 }
 
 impl OpError {
+    pub(super) fn check_width<const D: usize>(input: &Tensor<D>) -> Result<(), Self> {
+        if input.dtype() == DType::F64 && super::is_on_gpu(&input.device()) {
+            Err(Self::TooWide)
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn check_filled(shape: &[usize]) -> Result<(), Self> {
         if shape.contains(&0) { Err(Self::Empty { shape: shape.into() }) } else { Ok(()) }
     }

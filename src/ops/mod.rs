@@ -1,16 +1,21 @@
 //! Fused operations on Burn tensors, each with its own gradient.
 //!
-//! They run on Burn's CPU backend, Flex, with the best vector instructions that the processor has and
-//! all threads of rayon's current pool. The thread count never changes a result.
+//! On Burn's CPU backend, Flex, they use the best vector instructions that the processor has and all threads
+//! of rayon's current pool. The thread count never changes a result. With the feature `cuda` or `wgpu` they run
+//! on that device too, in f32 or narrower, with indices of 32 bits, on tensors of up to 2³¹ values.
 
 pub(crate) mod chamfer;
 pub(crate) mod conv;
 mod custom_gradient;
+pub(crate) mod descent;
 mod error;
 pub(crate) mod gate;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
+pub(crate) mod gpu_layout;
 mod graph;
 pub(crate) mod kernel;
-mod masked_max;
+pub(crate) mod masked_max;
 pub(crate) mod point_mlp;
 mod sliding_max;
 mod stream_max;
@@ -23,3 +28,8 @@ pub use masked_max::masked_max;
 pub use sliding_max::sliding_max;
 pub use stream_max::{list_max, recomputed_max, stream_max};
 pub use window_count::{Count, MaskTensor, WindowOptions, window_count};
+
+/// Whether it is one that our GPU kernels run on.
+pub(crate) fn is_on_gpu(device: &burn::tensor::Device) -> bool {
+    cfg!(feature = "gpu") && device.clone().without_autodiff() != burn::tensor::Device::flex()
+}

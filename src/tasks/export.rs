@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::data::Synthetic;
+use crate::device::Processor;
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::element::Element;
@@ -74,7 +75,7 @@ pub(crate) fn export(
     };
     check_room(config)?;
     let file = AtomicFile::create(out)?;
-    let model = config.model.build(config.seed, part, &burn::tensor::Device::flex())?;
+    let model = config.model.build(config.seed, part, &Processor::Cpu.device())?;
     let mut note = Note::new(config.carried_by_weights());
     note.part = (part != Part::Whole).then(|| part.name().into());
     let narrowed = |part, dialect| {

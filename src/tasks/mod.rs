@@ -1,6 +1,7 @@
 //! What the commands do, besides training. Each returns a report and prints nothing.
 
 pub(crate) mod bench;
+mod bits;
 pub(crate) mod describe;
 pub(crate) mod evaluate;
 pub(crate) mod export;

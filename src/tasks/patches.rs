@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::ArrayReport;
 use crate::chunk::Split;
 use crate::data::{DataConfig, Piece, Preparation, Scans, Source};
+use crate::device::Processor;
 use crate::error::{Error, Result};
 use crate::formats::element::Element;
 use crate::formats::{BUFFER_BYTES, npy};
@@ -28,8 +29,10 @@ pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path)
     let files =
         data.scan_files()?.ok_or_else(|| Error::file(scan, "expected scans, found arrays; name a scan"))?;
     let mut scans = Scans::survey(files, geometry, config.seed, count)?;
-    let memory = MemoryConfig { budget: config.memory.budget, strategy: Some(Strategy::Fused), chunk: None };
-    let plan = Request { memory, ..config.request() }.plan(&Cutting(&scans))?;
+    // Preparing data is the host's work on any device.
+    let budget = config.memory.budget.filter(|_| !config.device.is_gpu());
+    let memory = MemoryConfig { budget, strategy: Some(Strategy::Fused), chunk: None, ..config.memory };
+    let plan = Request::on_this_machine(memory, config.threads, Processor::Cpu).plan(&Cutting(&scans))?;
     let files = scans.steps_per_epoch();
     let shape = [&[files, count][usize::from(!scan.is_dir())..], scans.sample_shape()].concat();
 

@@ -3,7 +3,11 @@
 use std::path::Path;
 use std::time::Instant;
 
+use burn::tensor::{Int, Tensor, TensorData};
+
 use super::ArrayReport;
+use super::bits::Bits;
+use crate::device::{self, Processor};
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
 use crate::formats::element::Element;
@@ -18,6 +22,9 @@ use crate::settings::Choice;
 /// In Fortran order, a pixel's channels are read this many words at a time.
 const WORDS_OF_A_PIXEL: usize = 32;
 
+/// On a GPU at a time.
+const GPU_VALUES: usize = 1 << 24;
+
 impl Choice for Count {
     const ALL: &[Self] = &[Self::Channels, Self::Ones];
 
@@ -31,6 +38,7 @@ pub(crate) struct Request<'a> {
     pub(crate) window: WindowOptions,
     pub(crate) out: &'a Path,
     pub(crate) png: Option<&'a Path>,
+    pub(crate) device: Processor,
 }
 
 /// `[N, C, H, W]` gives `[N, H', W']`. `[C, H, W]` and `[H, W]` give `[H', W']`.
@@ -50,20 +58,65 @@ pub(crate) fn window_count(request: &Request) -> Result<ArrayReport> {
     let [rows, columns] = windows.outputs();
     let shape = [windows.images, rows, columns][usize::from(file.shape.len() < 4)..].to_vec();
 
-    let windows = if file.fortran_order { windows.in_fortran_order() } else { windows };
+    let fortran_order = file.fortran_order && !request.device.is_gpu();
+    let windows = if fortran_order { windows.in_fortran_order() } else { windows };
     let test = NonZero::new(file.element.size(), file.element.is_float(), file.is_swapped());
     let stored = Stored { file: &file, test, windows };
     process::check_available(slide::bytes(&stored, windows), "Use a smaller window, or split the mask.")?;
 
-    let mut out = npy::create(request.out, Element::I64, &shape, file.fortran_order)?;
-    let mut picture =
-        request.png.map(|path| HeatMap::create(path, &shape, file.fortran_order)).transpose()?;
-    slide::count(&stored, windows, |counts| {
+    let mut out = npy::create(request.out, Element::I64, &shape, fortran_order)?;
+    let mut picture = request.png.map(|path| HeatMap::create(path, &shape, fortran_order)).transpose()?;
+    let mut take = |counts: &[u64]| {
         picture.iter_mut().for_each(|picture| picture.add(counts.iter().map(|&count| count as f64)));
         out.append(bytemuck::cast_slice(counts))
-    })?;
+    };
+    match request.device {
+        Processor::Cpu => slide::count(&stored, windows, take)?,
+        _ => (0..windows.images).try_for_each(on_gpu(&file, full, request, &mut take)?)?,
+    }
     out.commit()?;
     ArrayReport::new(shape, start, request.out).with_picture(picture, request.png)
+}
+
+/// Hands `take` an image's counts. They add up over its channels, so only a few are on the device at a time.
+fn on_gpu(
+    file: &NpyFile,
+    [_, channels, height, width]: [usize; 4],
+    request: &Request,
+    mut take: impl FnMut(&[u64]) -> Result<()>,
+) -> Result<impl FnMut(usize) -> Result<()>> {
+    let (bits, strides) = (Bits::read(file)?, [vec![0; 4 - file.shape.len()], file.strides()].concat());
+    let (group, window, device) =
+        ((GPU_VALUES / (height * width)).clamp(1, channels), request.window, request.device.device());
+    let (bytes, facts) = (group * height * width * size_of::<i32>(), request.device.facts());
+    if facts.and_then(|facts| facts.largest_buffer_bytes).is_some_and(|largest| bytes > largest) {
+        return Err(Error::file(
+            &file.path,
+            "one channel is larger than the device's largest buffer; use --device cpu",
+        ));
+    }
+    device::reserve(request.device, bytes);
+    Ok(move |image: usize| {
+        let mut totals = Vec::new();
+        for first in (0..channels).step_by(group) {
+            crate::interrupt::check()?;
+            let shape = [1, group.min(channels - first), height, width];
+            let rows = (0..shape[1] * height).map(|row| {
+                image * strides[0] + (first + row / height) * strides[1] + row % height * strides[2]
+            });
+            let ones = rows.flat_map(|start| (0..width).map(move |column| (start, column)));
+            let ones =
+                ones.map(|(start, column)| i32::from(bits.is_set(start + column * strides[3]))).collect();
+            let counts = crate::ops::window_count(
+                Tensor::<4, Int>::from_data(TensorData::new(ones, shape), &device),
+                window,
+            );
+            let counts = counts.expect("the window was checked").into_data();
+            totals.resize(counts.num_elements(), 0);
+            totals.iter_mut().zip(counts.iter::<u64>()).for_each(|(total, count)| *total += count);
+        }
+        take(&totals)
+    })
 }
 
 struct Stored<'a> {

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::optimizer::OptimizerConfig;
 use crate::data::{Batch, DataConfig, Preparation, Source, Synthetic, Values};
+use crate::device::Processor;
 use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
@@ -22,7 +23,7 @@ const MOST_VALUES: usize = 1 << 38;
 #[derive(Clone, Serialize)]
 pub(crate) struct RunConfig {
     pub(crate) seed: u64,
-    pub(crate) device: &'static str,
+    pub(crate) device: Processor,
     pub(crate) threads: Option<usize>,
     pub(crate) model: ModelConfig,
     pub(crate) data: DataConfig,
@@ -110,14 +111,11 @@ impl RunConfig {
     }
 
     pub(super) fn take(settings: &mut Settings) -> Result<Self> {
-        if let Some(device) = settings.text("device")?.filter(|device| !device.eq_ignore_ascii_case("cpu")) {
-            return Err(settings
-                .refuse("device", format!("\"{device}\" is not in this build; the devices here are: cpu")));
-        }
+        let device = Processor::read(settings)?;
         let model = ModelConfig::read(settings)?;
         Ok(Self {
             seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
-            device: "cpu",
+            device,
             threads: settings.count("threads", 1..=MOST_THREADS)?,
             data: DataConfig {
                 path: settings.paths("data.path")?,
@@ -132,11 +130,11 @@ impl RunConfig {
     }
 
     pub(crate) fn device(&self) -> Device {
-        Device::flex()
+        self.device.device()
     }
 
     pub(crate) fn request(&self) -> Request {
-        Request::on_this_machine(self.memory, self.threads)
+        Request::on_this_machine(self.memory, self.threads, self.device)
     }
 
     /// The config's data, or noise for work that takes only that; or else random values in batches of the shape `input`.

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use burn::tensor::{Device, Tensor};
 use serde::Serialize;
 
 use super::schedule::Schedule;
+use crate::chunk::Sum;
 use crate::error::Result;
+use crate::models::state::{Slot, edited_on_host, values};
+use crate::ops::descent::{Descent, Momentum};
 use crate::settings::{Choice, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -114,98 +118,92 @@ impl OptimizerConfig {
 pub(super) struct Optimizer {
     config: OptimizerConfig,
     pub(super) steps: i32,
-    /// The current step's rate, and what clipping multiplies its gradients by.
-    lr: f64,
-    scale: f64,
-    /// By PyTorch's name: each of the rule's buffers, one after another.
-    state: BTreeMap<String, Vec<f32>>,
+    /// By PyTorch's name: each of the rule's buffers, one after another, beside its parameter. A rule without any has one idle value.
+    state: BTreeMap<String, Tensor<1>>,
 }
 
 impl Optimizer {
     /// For these parameters, by name and length.
-    pub(super) fn new(config: OptimizerConfig, parameters: impl Iterator<Item = (String, usize)>) -> Self {
-        Self {
-            config,
-            steps: 0,
-            lr: config.lr,
-            scale: 1.0,
-            state: parameters.map(|(name, len)| (name, vec![0.0; config.buffers().len() * len])).collect(),
-        }
+    pub(super) fn new(
+        config: OptimizerConfig,
+        parameters: impl Iterator<Item = (String, usize)>,
+        device: &Device,
+    ) -> Self {
+        // `full`, because Flex makes `zeros` twice over.
+        let zeros = |len: usize| Tensor::full([(config.buffers().len() * len).max(1)], 0.0, device);
+        Self { config, steps: 0, state: parameters.map(|(name, len)| (name, zeros(len))).collect() }
     }
 
     /// Each of a parameter's buffers, with its name. None for one that is not this optimiser's.
-    pub(super) fn state(&self, parameter: &str) -> impl Iterator<Item = (&'static str, &[f32])> {
-        let (names, state) =
-            (self.config.buffers(), self.state.get(parameter).map_or(&[][..], Vec::as_slice));
-        names.iter().copied().zip(state.chunks((state.len() / names.len().max(1)).max(1)))
+    pub(super) fn buffers(&self, slot: &Slot) -> Vec<(&'static str, impl Fn() -> Vec<f32> + use<>)> {
+        let (len, names) = (slot.len(), self.config.buffers().iter().enumerate());
+        let buffer = |(index, name): (usize, &&'static str)| {
+            let state = self.state.get(&slot.name)?.clone();
+            Some((*name, move || values(state.clone().narrow(0, index * len, len))))
+        };
+        names.filter_map(buffer).collect()
     }
 
-    pub(super) fn state_mut(&mut self, parameter: &str) -> impl Iterator<Item = (&'static str, &mut [f32])> {
-        let (names, state) =
-            (self.config.buffers(), self.state.get_mut(parameter).map_or(&mut [][..], Vec::as_mut_slice));
-        names.iter().copied().zip(state.chunks_mut((state.len() / names.len().max(1)).max(1)))
+    /// Lets `read` fill each of the buffers of a parameter that is this optimiser's.
+    pub(super) fn restore(
+        &mut self,
+        slot: &Slot,
+        mut read: impl FnMut(&str, &mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        let Some((name, state)) = self.state.remove_entry(&slot.name) else { return Ok(()) };
+        let mut outcome = Ok(());
+        let state = edited_on_host(state, |state| {
+            let mut buffers = self.config.buffers().iter().zip(state.chunks_mut(slot.len()));
+            outcome = buffers.try_for_each(|(name, buffer)| read(name, buffer));
+        });
+        self.state.insert(name, state);
+        outcome
     }
 
     /// `norm` is the gradient's, which is clipped as by PyTorch's `clip_grad_norm_`.
-    pub(super) fn begin_step(&mut self, lr: f64, norm: f64) {
-        (self.steps, self.lr) = (self.steps + 1, lr);
-        self.scale = self.config.clip_norm.map_or(1.0, |most| (most / (norm + 1e-6)).min(1.0));
-    }
-
-    /// Leaves a parameter that is not this optimiser's as it is.
-    pub(super) fn update(&mut self, name: &str, values: &mut [f32], gradient: &[f64]) {
-        let Some(state) = self.state.get_mut(name) else { return };
-        let (OptimizerConfig { kind, weight_decay, rule, .. }, lr, scale) =
-            (self.config, self.lr, self.scale);
-        let (coupled, shrink) = if kind == Kind::AdamW {
-            (0.0, (1.0 - lr * weight_decay) as f32)
-        } else {
-            (weight_decay as f32, 1.0)
-        };
-        let len = values.len();
-        let decayed = values
-            .iter_mut()
-            .zip(gradient)
-            .map(|(value, &gradient)| ((gradient * scale) as f32 + coupled * *value, value));
-        match rule {
-            Rule::Sgd { momentum: 0.0, .. } => {
-                decayed.for_each(|(gradient, value)| *value -= lr as f32 * gradient)
-            }
+    pub(super) fn begin_step(&mut self, lr: f64, norm: f64) -> Descent {
+        self.steps += 1;
+        let OptimizerConfig { kind, weight_decay, clip_norm, rule, .. } = self.config;
+        let (coupled, shrink) =
+            if kind == Kind::AdamW { (0.0, 1.0 - lr * weight_decay) } else { (weight_decay, 1.0) };
+        let (rate, momentum) = match rule {
+            Rule::Sgd { momentum: 0.0, .. } => (lr, Momentum::None),
             Rule::Sgd { momentum, dampening, nesterov } => {
-                let (momentum, intake) =
-                    (momentum as f32, if self.steps == 1 { 1.0 } else { 1.0 - dampening as f32 });
-                for ((gradient, value), velocity) in decayed.zip(state) {
-                    *velocity = flushed(momentum * *velocity + intake * gradient);
-                    *value -= lr as f32 * if nesterov { gradient + momentum * *velocity } else { *velocity };
-                }
+                let intake = if self.steps == 1 { 1.0 } else { 1.0 - dampening as f32 };
+                (lr, Momentum::Sgd { momentum: momentum as f32, intake, nesterov })
             }
             Rule::Adam { betas, eps, amsgrad } => {
                 let [first_fill, second_fill] = betas.map(|beta| 1.0 - beta.powi(self.steps));
-                let (rate, unbias) = ((lr / first_fill) as f32, second_fill.sqrt().recip() as f32);
                 let [first_intake, second_intake] = betas.map(|beta| (1.0 - beta) as f32);
-                let (means, rest) = state.split_at_mut(len);
-                let (squares, highest) = rest.split_at_mut(len);
-                for (((gradient, _), mean), square) in decayed.zip(&mut *means).zip(&mut *squares) {
-                    *mean = flushed(*mean + first_intake * (gradient - *mean));
-                    *square = flushed(betas[1] as f32 * *square + second_intake * gradient * gradient);
-                }
-                highest
-                    .iter_mut()
-                    .zip(&*squares)
-                    .for_each(|(highest, square)| *highest = highest.max(*square));
-                for ((value, mean), square) in
-                    values.iter_mut().zip(means).zip(if amsgrad { highest } else { squares })
-                {
-                    *value = *value * shrink - rate * *mean / (square.sqrt() * unbias + eps as f32);
-                }
+                let (second_decay, unbias, eps) =
+                    (betas[1] as f32, second_fill.sqrt().recip() as f32, eps as f32);
+                (
+                    lr / first_fill,
+                    Momentum::Adam { first_intake, second_decay, second_intake, unbias, eps, amsgrad },
+                )
             }
-        }
+        };
+        let scale = clip_norm.map_or(1.0, |most| (most / (norm + 1e-6)).min(1.0));
+        Descent { scale, coupled: coupled as f32, shrink: shrink as f32, rate: rate as f32, momentum }
     }
-}
 
-/// The state of a dead unit decays into subnormal numbers, which are a hundred times slower on some processors.
-fn flushed(value: f32) -> f32 {
-    if value.abs() < 1e-35 { 0.0 } else { value }
+    /// Leaves a parameter that is not this optimiser's as it is.
+    pub(super) fn update(
+        &mut self,
+        descent: &Descent,
+        name: &str,
+        weights: Tensor<1>,
+        gradient: &Sum,
+    ) -> Tensor<1> {
+        let Some((name, state)) = self.state.remove_entry(name) else { return weights };
+        let [weights, state] = match gradient {
+            #[cfg(feature = "gpu")]
+            Sum::Gpu(sum) => crate::ops::gpu::update::descend(descent, weights, sum[0].clone(), state),
+            _ => descent.on_flex(weights, &gradient.values(), state),
+        };
+        self.state.insert(name, state);
+        weights
+    }
 }
 
 #[cfg(test)]
@@ -234,13 +232,19 @@ mod tests {
             ("kind=sgd lr=0.1 momentum=0.9 dampening=0.3 weight_decay=0.2", [0.05034728, -2.07692559]),
             ("kind=sgd lr=0.1 momentum=0.9 nesterov=true", [-0.1482, -2.54196561]),
         ] {
-            let mut optimizer = Optimizer::new(read(assignments).unwrap(), [("w".into(), 2)].into_iter());
-            let mut values = [1.0, -2.0];
+            let mut optimizer =
+                Optimizer::new(read(assignments).unwrap(), [("w".into(), 2)].into_iter(), &Device::flex());
+            let mut weights = Tensor::from_floats([1.0, -2.0], &Device::flex());
             for gradient in [[3.0, -1e-4], [0.5, 2.0], [-0.1, 0.0]] {
-                optimizer.begin_step(optimizer.config.lr, f64::hypot(gradient[0], gradient[1]));
-                optimizer.update("w", &mut values, &gradient);
+                let descent = optimizer.begin_step(optimizer.config.lr, f64::hypot(gradient[0], gradient[1]));
+                weights = optimizer.update(&descent, "w", weights, &Sum::Host(gradient.into()));
             }
-            assert_close(&values.map(f64::from), &expected, 3e-7, assignments);
+            assert_close(
+                &values(weights).into_iter().map(f64::from).collect::<Vec<_>>(),
+                &expected,
+                3e-7,
+                assignments,
+            );
         }
     }
 

@@ -104,7 +104,9 @@ impl Resumption {
     /// The saved strategy and chunk, which give the same bits, unless the config asks for others or they no longer fit.
     pub(super) fn plan(&self, config: &RunConfig, workload: &Workload) -> Result<Plan> {
         let (saved, asked, request) = (self.saved_config()?.memory, config.memory, config.request());
-        let is_unchanged = asked.budget == saved.budget
+        let was_on = self.saved.clone().text("device")?;
+        let is_unchanged = was_on == Some(config.device.to_string())
+            && asked.budget == saved.budget
             && asked.chunk.is_none()
             && asked.strategy.is_none_or(|strategy| Some(strategy) == saved.strategy);
         let memory = MemoryConfig { strategy: saved.strategy, chunk: saved.chunk, ..asked };

@@ -13,6 +13,7 @@ use super::run_folder::{CONFIG_FILE, Destination, RunFolder, WEIGHTS_FILE};
 use super::validation::Validation;
 use super::{RunConfig, Session, Watcher, Workload};
 use crate::data::Source;
+use crate::device;
 use crate::error::{Error, Result};
 use crate::formats::weights::Note;
 use crate::memory::plan::{Plan, Strategy};
@@ -184,6 +185,15 @@ impl Run<'_> {
         {
             others.extend((objective.name != "loss").then(|| (objective.name.into(), (*loss).into())));
             others.insert(objective.name.replace("loss", "gradient_norm"), (*norm).into());
+        }
+        if let Some(reserved) = device::peak_bytes() {
+            others.insert("device_bytes".into(), reserved.into());
+            if self.config.memory.budget.is_some_and(|budget| reserved > budget) {
+                log::warn!(
+                    "the device's pool has grown to {}, past memory.budget; lower memory.chunk",
+                    Bytes(reserved)
+                );
+            }
         }
         let record = StepRecord {
             step,

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use burn::tensor::Tensor;
+
 use super::RunConfig;
 use super::checkpoint::Position;
 use super::optimizer::Optimizer;
@@ -11,9 +13,10 @@ use crate::error::{Error, Result};
 use crate::formats::weights::{Stored, WeightsFile};
 use crate::interrupt::Deferral;
 use crate::memory::plan::Plan;
-use crate::models::state::{Slot, all_finite, values};
+use crate::models::state::Slot;
 use crate::models::stored::{self, Dialect};
 use crate::models::{Model, Part, Preview};
+use crate::ops::descent::find_non_finite;
 use crate::size::counted;
 
 pub(crate) struct Stepped {
@@ -38,7 +41,7 @@ pub(crate) struct Session {
     /// Whether a step has changed some tensors and not yet all.
     is_torn: bool,
     /// The latest tensors that gave a finite loss, and the steps that they had taken.
-    last_good: (Vec<Vec<f32>>, Option<usize>),
+    last_good: (Vec<Tensor<1>>, Option<usize>),
 }
 
 impl Session {
@@ -51,7 +54,11 @@ impl Session {
                 .tensors()
                 .into_iter()
                 .filter(|(slot, _)| slot.is_trained && slot.name.starts_with(prefix));
-            Optimizer::new(config.optimizer, own.map(|(slot, _)| (slot.name.clone(), slot.len())))
+            Optimizer::new(
+                config.optimizer,
+                own.map(|(slot, _)| (slot.name.clone(), slot.len())),
+                &config.device(),
+            )
         };
         let optimizers = config
             .model
@@ -61,7 +68,8 @@ impl Session {
             .map(|objective| optimizer(objective.parameters))
             .collect();
         Ok(Self {
-            last_good: (snapshot(&*model), None),
+            // Copies, so that the first step holds as much as any other.
+            last_good: (snapshot(&*model).into_iter().map(|tensor| tensor * 1.0).collect(), None),
             config: config.clone(),
             steps: config.train.steps(source.steps_per_epoch())?,
             model,
@@ -81,12 +89,12 @@ impl Session {
     }
 
     /// A checkpoint's: the model's and the optimisers', with PyTorch's names and layouts.
-    pub(super) fn tensors(&self) -> Vec<Stored<'_>> {
+    pub(super) fn tensors(&self) -> Vec<Stored<'static>> {
         let mut tensors = stored::tensors(&*self.model, Part::Whole, Dialect::Pytorch);
         tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "model."));
         for (slot, _) in self.model.tensors() {
-            for (buffer, state) in self.optimizers.iter().flat_map(|optimizer| optimizer.state(&slot.name)) {
-                tensors.push(slot.stored(state_name(&slot, buffer), Dialect::Pytorch, || state.to_vec()));
+            for (buffer, state) in self.optimizers.iter().flat_map(|optimizer| optimizer.buffers(&slot)) {
+                tensors.push(slot.stored(state_name(&slot, buffer), Dialect::Pytorch, state));
             }
         }
         tensors
@@ -105,9 +113,9 @@ impl Session {
         for optimizer in self.optimizers.iter_mut().filter(|_| position.updates > 0) {
             optimizer.steps = position.updates as i32;
             for (slot, _) in self.model.tensors() {
-                for (buffer, state) in optimizer.state_mut(&slot.name) {
-                    slot.read(&mut file, &state_name(&slot, buffer), state)?;
-                }
+                optimizer.restore(&slot, |buffer, state| {
+                    slot.read(&mut file, &state_name(&slot, buffer), state)
+                })?;
             }
         }
         Ok(())
@@ -124,24 +132,18 @@ impl Session {
             }
             inspect(&*self.model, &outcome)?;
             if objective == 0 {
-                self.last_good.0.clear();
                 self.last_good = (snapshot(&*self.model), Some(step - 1));
                 (deferral, self.is_torn) = (Some(Deferral::begin()), true);
             }
             outcome.update_running_statistics();
             let norm = outcome.gradients.norm(self.model.tensors().into_iter().map(|(slot, _)| slot.id));
-            optimizer.begin_step(lr, norm);
-            let mut spoilt = None;
-            self.model.edit(&mut |slot, values| {
-                if let Some(gradient) = outcome.gradients.of(slot.id) {
-                    optimizer.update(&slot.name, values, gradient);
-                }
-                if !all_finite(values) {
-                    spoilt.get_or_insert_with(|| slot.name.clone());
-                }
+            let descent = optimizer.begin_step(lr, norm);
+            self.model.replace(&mut |slot, tensor| match outcome.gradients.of(slot.id) {
+                Some(gradient) => optimizer.update(&descent, &slot.name, tensor, gradient),
+                None => tensor,
             });
-            if let Some(name) = spoilt {
-                return Err(not_finite(&name, step, true));
+            if let Some(place) = find_non_finite(snapshot(&*self.model)) {
+                return Err(not_finite(&self.model.tensors()[place].0.name, step, true));
             }
             objectives.push((outcome.loss, norm));
         }
@@ -153,8 +155,7 @@ impl Session {
     /// Returns how many steps those weights had taken, or `None` if no loss was ever finite.
     pub(super) fn restore_last_good(&mut self) -> Option<usize> {
         let mut tensors = self.last_good.0.iter();
-        self.model
-            .edit(&mut |_, values| values.copy_from_slice(tensors.next().expect("a snapshot of this model")));
+        self.model.replace(&mut |_, _| tensors.next().expect("a snapshot of this model").clone());
         self.last_good.1
     }
 
@@ -177,6 +178,6 @@ fn not_finite(what: &str, step: usize, has_updated: bool) -> Error {
     Error::NotFinite { what: format!("{what} turned non-finite at step {step}"), advice }
 }
 
-fn snapshot(model: &dyn Model) -> Vec<Vec<f32>> {
-    model.tensors().into_iter().map(|(_, tensor)| values(tensor)).collect()
+fn snapshot(model: &dyn Model) -> Vec<Tensor<1>> {
+    model.tensors().into_iter().map(|(_, tensor)| tensor).collect()
 }

@@ -5,7 +5,7 @@ use crate::chunk::Split;
 use crate::chunk::rehearsal::{self, PaperLoss, PaperPass};
 use crate::data::{BLOCK_BYTES, PaperBatch, Source};
 use crate::formats::{BUFFER_BYTES, has_extension};
-use crate::memory::ledger::{Block, Forecast, Kind, LayerUse, Ledger};
+use crate::memory::ledger::{Block, Forecast, GpuNeeds, Kind, LayerUse, Ledger};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::{Job, Pace};
 use crate::memory::{process, stock};
@@ -40,7 +40,7 @@ impl<'a> Workload<'a> {
             weight_bytes: 0,
             held_bytes: 0,
         };
-        let (ledger, architecture) = (Ledger::new(""), &config.model.architecture);
+        let (ledger, architecture) = (Ledger::new("", false), &config.model.architecture);
         let whole = Work::Infer(Part::Whole);
         blank.one_sample(&ledger, whole, &architecture.schema(whole).smallest_shapes());
         let layers = ledger.forecast().layers;
@@ -67,7 +67,7 @@ impl<'a> Workload<'a> {
 
     /// Of one sample's output, with channels last.
     pub(crate) fn output_shape(&self) -> Vec<usize> {
-        self.one_sample(&Ledger::new(""), self.work, self.source.shapes())
+        self.one_sample(&Ledger::new("", false), self.work, self.source.shapes())
     }
 
     /// Enters the layers that `work` runs, and returns the shape of what the last one makes of a sample.
@@ -105,10 +105,17 @@ impl<'a> Workload<'a> {
     }
 
     pub(crate) fn forecast(&self, plan: &Plan) -> Forecast {
-        let (ledger, data) = (Ledger::new("start"), self.source.footprint(plan));
+        let (ledger, data) = (Ledger::new("start", self.config.device.is_gpu()), self.source.footprint(plan));
         let is_by_sample = plan.strategy == Strategy::Fused && self.pace(plan.strategy).is_by_sample;
         let busy = if is_by_sample { plan.threads.min(plan.chunk) } else { plan.threads };
-        let _floor = ledger.hold(Kind::Floor, process::floor(plan.threads, busy));
+        let floor = if ledger.is_on_gpu() {
+            process::gpu_floor() + 2 * self.weight_bytes
+        } else {
+            process::floor(plan.threads, busy)
+        };
+        let _floor = ledger.hold(Kind::Floor, floor);
+        let buffers = if self.work == Work::Train { self.config.optimizer.buffers().len().max(1) } else { 1 };
+        ledger.buffer(buffers * self.largest_layer * FLOAT);
         let _held = ledger.hold(Kind::Data, self.held_bytes);
         ledger.phase("open data");
         ledger.touch(Kind::Data, data.opening);
@@ -122,7 +129,7 @@ impl<'a> Workload<'a> {
         let is_streamed =
             self.config.model.weights.as_ref().is_none_or(|path| has_extension(path, "safetensors"));
         ledger.touch(Kind::Scratch, loaded + if is_streamed { 1 } else { 3 } * self.largest_layer * FLOAT);
-        let _packing = (plan.strategy != Strategy::Fused)
+        let _packing = (plan.strategy != Strategy::Fused && !ledger.is_on_gpu())
             .then(|| ledger.hold(Kind::Scratch, stock::matmul_residue(plan.threads)));
         let is_training = self.work == Work::Train;
         let _last_good = is_training.then(|| ledger.hold(Kind::Weights, self.weight_bytes));
@@ -159,7 +166,7 @@ impl<'a> Workload<'a> {
             self.config.model.architecture.rehearse_preview(plan, self.batch(&ledger, plan, None));
         }
         if is_training {
-            forecast.timeline = ledger.forecast().timeline;
+            forecast = Forecast { layers: forecast.layers, ..ledger.forecast() };
         }
         forecast
     }
@@ -168,7 +175,8 @@ impl<'a> Workload<'a> {
         let architecture = &self.config.model.architecture;
         let kept_samples = (plan.kept_chunks * plan.chunk).min(self.source.batch());
         let kept_bytes = kept_samples * self.source.sample_shape().iter().product::<usize>() * FLOAT;
-        let kept = ledger.hold(Kind::Data, kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
+        let kept = ledger.hold_inputs(kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
+        ledger.buffer(kept_bytes / plan.kept_chunks.max(1));
         let batch = self.batch(ledger, plan, (kept_samples == self.source.batch()).then(|| kept.clone()));
         let run = |pass: &mut PaperPass| architecture.rehearse(pass, self.work, &batch);
         if self.work != Work::Train {
@@ -228,5 +236,9 @@ impl Job for Workload<'_> {
 
     fn peak_bytes(&self, plan: &Plan) -> usize {
         self.forecast(plan).peak_bytes()
+    }
+
+    fn gpu_needs(&self, plan: &Plan) -> GpuNeeds {
+        self.forecast(plan).gpu.unwrap_or_default()
     }
 }

@@ -18,7 +18,7 @@ pub(super) use traced::trace;
 use unit::Unit;
 pub(super) use unit::{Slab, UnitSpec};
 
-use super::state::{Layout, Slot, State, Twin};
+use super::state::{Change, Layout, Slot, State, Twin};
 use super::{Architecture, Model, Part, Preview, stored};
 use crate::chunk::{self, Chunks, Flow, Outcome, Pass};
 use crate::data::{Batch, Preparation};
@@ -194,8 +194,8 @@ impl<D> State for Built<D> {
         self.network.tensors()
     }
 
-    fn edit(&mut self, change: &mut dyn FnMut(&Slot, &mut [f32])) {
-        self.network.edit(change);
+    fn replace(&mut self, change: Change) {
+        self.network.replace(change);
     }
 }
 

@@ -6,7 +6,6 @@ use super::unit::widened;
 use super::{Design, Engine, Scorer, Slab, UnitSpec};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::PaperBatch;
-use crate::memory::ledger::Kind;
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::tape::{Op, Tape, Value};
 use crate::models::{Part, Work};
@@ -116,8 +115,7 @@ impl Engine for Paper<'_> {
 
     fn positions(&mut self, points: Gated) -> Gated {
         let shape = points.raw.widened(3);
-        Value::constant(self.batch.ledger.hold(Kind::Data, shape.iter().product::<usize>() * FLOAT), shape)
-            .into()
+        Value::constant(self.batch.ledger.hold_input(shape.iter().product::<usize>() * FLOAT), shape).into()
     }
 
     fn voxelize(&mut self, name: &str, features: Gated, positions: Gated, side: usize) -> Gated {

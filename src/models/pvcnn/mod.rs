@@ -9,7 +9,6 @@ use burn::tensor::Device;
 use serde::Serialize;
 
 use super::network::{self, Built, Design, Engine, Scorer, UnitSpec};
-use super::state::values;
 use super::{Architecture, Model, Pace, Part, Preview, Work, voxel_block};
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::{
@@ -142,7 +141,7 @@ impl Design for Config {
     fn terms(&self, batch: &mut Batch) -> Result<f64> {
         let points = batch.shapes()[1][0];
         batch.split.chunks().try_fold(0.0, |terms, samples| {
-            let labels = values(batch.flat(Piece { array: 1, samples, slices: 0..points })?);
+            let labels = batch.values(&Piece { array: 1, samples, slices: 0..points })?;
             let labelled = labels.into_iter().filter(|&label| label >= 0.0);
             Ok(terms + labelled.map(|label| self.class_weights[label as usize]).sum::<f64>())
         })

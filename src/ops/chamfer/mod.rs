@@ -1,6 +1,8 @@
 //! Chamfer distance between point sets, keeping only each point's nearest index.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod gradient;
 #[cfg(test)]
 mod tests;
@@ -73,7 +75,7 @@ fn one_way(from: Tensor<3>, to: Tensor<3>) -> Tensor<1> {
     difference.square().sum_dim(2).mean_dim(1).flatten(0, 2)
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait ChamferOps: Backend {
     fn chamfer(a: FloatTensor<Self>, b: FloatTensor<Self>) -> FloatTensor<Self>;
 }

@@ -2,8 +2,7 @@ use burn::tensor::Tensor;
 use proptest::prelude::*;
 
 use super::{chamfer, fused, reference};
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_close, tracked, uniform, values};
+use crate::testing::{assert_close, each_path, tracked, uniform, values};
 
 type Op = fn(Tensor<3>, Tensor<3>) -> Tensor<1>;
 
@@ -26,9 +25,13 @@ fn run(op: Op, [sets, n, m, dimensions]: [usize; 4], offset: f32, seed: u64) -> 
 }
 
 fn compare(op: Op, shape: [usize; 4], offset: f32, seed: u64) {
-    for (found, expected) in run(op, shape, offset, seed).iter().zip(run(all_pairs, shape, offset, seed)) {
-        assert_close(found, &expected, 1e-5, "distances and both gradients");
-    }
+    let expected = run(all_pairs, shape, offset, seed);
+    each_path(|path| {
+        run(op, shape, offset, seed)
+            .iter()
+            .zip(&expected)
+            .for_each(|(found, expected)| assert_close(found, expected, 1e-5, path))
+    });
 }
 
 proptest! {
@@ -36,18 +39,18 @@ proptest! {
 
     #[test]
     fn kernel_and_reference_match_the_definition(
-        shape in [1..4usize, 1..80usize, 1..80usize, 2..6usize],
+        shape in [1..4usize, 1..80usize, 1..300usize, 2..6usize],
         offset in prop::sample::select(vec![0.0, 500.0]),
         seed: u64,
     ) {
         compare(reference, shape, offset, seed);
-        Isa::each(|_| compare(fused, shape, offset, seed));
+        compare(fused, shape, offset, seed);
     }
 }
 
 #[test]
 fn the_first_of_equally_near_points_gets_the_gradient() {
-    Isa::each(|_| {
+    each_path(|_| {
         let (a, b) = (tracked(vec![0.0], [1, 1, 1]), tracked(vec![1.0, -1.0], [1, 2, 1]));
         let gradients = fused(a, b.clone()).backward();
         assert_eq!(values(b.grad(&gradients).unwrap()), [2.0 + 1.0, -1.0]);
@@ -56,11 +59,13 @@ fn the_first_of_equally_near_points_gets_the_gradient() {
 
 #[test]
 fn a_nan_in_either_set_shows() {
-    let (clean, spoilt) = (tracked(vec![0.0, 1.0], [1, 2, 1]), tracked(vec![0.0, f32::NAN], [1, 2, 1]));
-    for op in [fused, reference] {
-        assert!(values(op(clean.clone(), spoilt.clone()))[0].is_nan());
-        assert!(values(op(spoilt.clone(), clean.clone()))[0].is_nan());
-    }
+    each_path(|_| {
+        let (clean, spoilt) = (tracked(vec![0.0, 1.0], [1, 2, 1]), tracked(vec![0.0, f32::NAN], [1, 2, 1]));
+        for op in [fused, reference] {
+            assert!(values(op(clean.clone(), spoilt.clone()))[0].is_nan());
+            assert!(values(op(spoilt.clone(), clean.clone()))[0].is_nan());
+        }
+    });
 }
 
 #[test]

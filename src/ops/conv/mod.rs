@@ -4,6 +4,8 @@
 
 mod cpu;
 mod geometry;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod gradient;
 #[cfg(test)]
 mod tests;
@@ -69,7 +71,7 @@ impl Geometry {
     }
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait ConvOps: Backend {
     fn gated_conv(
         raw: FloatTensor<Self>,

@@ -2,8 +2,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::ops::gate::tests::{Leaves, Statistics, any_statistics};
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_close, gradient, tracked, uniform, values, weighted_backward, with_threads};
+use crate::testing::{
+    assert_close, each_path, gradient, tracked, uniform, values, weighted_backward, with_threads,
+};
 
 const PARTS: [&str; 5] =
     ["output", "weight's gradient", "bias's gradient", "input's gradient", "gate's gradient"];
@@ -27,11 +28,11 @@ fn outcome(geometry: Geometry, statistics: Statistics, seed: u64, is_fused: bool
 
 fn check(geometry: Geometry, statistics: Statistics, seed: u64) {
     let expected = outcome(geometry, statistics, seed, false);
-    Isa::each(|isa| {
+    each_path(|path| {
         for ((found, expected), part) in
             outcome(geometry, statistics, seed, true).iter().zip(&expected).zip(PARTS)
         {
-            assert_close(found, expected, 2e-5, &format!("{part}, {isa:?}, {geometry:?}"));
+            assert_close(found, expected, 2e-5, &format!("{part}, {path}, {geometry:?}"));
         }
     });
 }

@@ -4,6 +4,8 @@
 //! output into that of the raw values in place, with BatchNorm's own terms if the statistics came from them.
 
 pub(super) mod cpu;
+#[cfg(feature = "gpu")]
+pub(super) mod gpu;
 mod gradient;
 #[cfg(test)]
 pub(super) mod tests;
@@ -85,7 +87,7 @@ pub(crate) fn moments(raw: Tensor<5>, rows: Range<usize>) -> [Tensor<1>; 2] {
 }
 
 /// The operands are those of [`Gated::into_operands`].
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait GateOps: Backend {
     fn activate(
         raw: FloatTensor<Self>,

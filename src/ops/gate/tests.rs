@@ -3,8 +3,7 @@ use burn::tensor::{Gradients, Tensor};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_close, gradient, tracked, uniform, values, weighted_backward};
+use crate::testing::{assert_close, each_path, gradient, tracked, uniform, values, weighted_backward};
 
 const EPSILON: f64 = 0.01;
 
@@ -75,11 +74,8 @@ impl Leaves {
 }
 
 fn assert_all_close(found: impl Fn() -> Vec<Vec<f32>>, expected: &[Vec<f32>]) {
-    Isa::each(|isa| {
-        found()
-            .iter()
-            .zip(expected)
-            .for_each(|(found, expected)| assert_close(found, expected, 2e-5, isa.name()))
+    each_path(|path| {
+        found().iter().zip(expected).for_each(|(found, expected)| assert_close(found, expected, 2e-5, path))
     });
 }
 

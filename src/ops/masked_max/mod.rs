@@ -1,12 +1,14 @@
 //! The max along an axis over the elements that a mask selects, without copying them.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 #[cfg(test)]
 mod tests;
 
 use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::{Bool, IntDType, Tensor};
+use burn::tensor::{Bool, Int, IntDType, Tensor};
 
 use super::OpError;
 use super::custom_gradient::with_gradient;
@@ -40,9 +42,18 @@ pub fn masked_max<const D: usize, const M: usize>(
     mask: Tensor<M, Bool>,
     axis: usize,
 ) -> Result<Tensor<D>, OpError> {
+    with_winners(input, mask, axis).map(|(max, _)| max)
+}
+
+/// [`masked_max`], and each winner's place along the axis, counted from 1, or 0 for none.
+pub(crate) fn with_winners<const D: usize, const M: usize>(
+    input: Tensor<D>,
+    mask: Tensor<M, Bool>,
+    axis: usize,
+) -> Result<(Tensor<D>, Tensor<D, Int>), OpError> {
     let (input, shape) = (input.clone().dequantize(), input.dims());
     let length = *shape.get(axis).ok_or_else(|| OpError::NoSuchAxis { axis, shape: shape.into() })?;
-    OpError::check_filled(&shape)?;
+    OpError::check_filled(&shape).and(OpError::check_width(&input))?;
     let mask_shape = match mask.dims()[..] {
         [only] if only == length => Some(std::array::from_fn(|other| if other == axis { length } else { 1 })),
         ref all => <[usize; D]>::try_from(all)
@@ -64,17 +75,19 @@ pub fn masked_max<const D: usize, const M: usize>(
     let (max, winners) =
         Dispatch::masked_max(input.clone().without_autodiff().into_dispatch(), mask, axis, index);
     let inner = shape[axis + 1..].iter().product();
-    Ok(with_gradient(input, Tensor::from_dispatch(max), move |gradient| {
+    let places = Tensor::from_dispatch(winners.clone());
+    let max = with_gradient(input, Tensor::from_dispatch(max), move |gradient| {
         Tensor::from_dispatch(Dispatch::masked_max_backward(
             gradient.into_dispatch(),
             winners.clone(),
             length,
             inner,
         ))
-    }))
+    });
+    Ok((max, places))
 }
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait MaskedMaxOps: Backend {
     /// The max, and each winner's place along the axis, counted from 1, or 0 for none. `mask` has
     /// `input`'s shape.

@@ -1,9 +1,10 @@
-use burn::tensor::{Bool, Device, Tensor, TensorData};
+use burn::tensor::{Bool, Tensor, TensorData};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_same, awkward_numbers, gradient, tracked, uniform, values, weighted_backward};
+use crate::testing::{
+    assert_same, awkward_numbers, device, each_path, gradient, tracked, uniform, values, weighted_backward,
+};
 
 type Op = fn(Tensor<3>, Tensor<3, Bool>, usize) -> Tensor<3>;
 
@@ -21,7 +22,7 @@ const REFERENCE: Op = |input, mask, axis| {
 };
 
 fn flags<const D: usize>(flags: Vec<bool>, shape: [usize; D]) -> Tensor<D, Bool> {
-    Tensor::from_data(TensorData::new(flags, shape), &Device::flex())
+    Tensor::from_data(TensorData::new(flags, shape), &device())
 }
 
 /// `views` transposes and flips the input, and transposes the mask.
@@ -57,7 +58,7 @@ proptest! {
         seed: u64,
     ) {
         let expected = run(REFERENCE, shape, broadcast, axis, views, seed);
-        Isa::each(|_| assert_same(&run(FUSED, shape, broadcast, axis, views, seed), &expected));
+        each_path(|_| assert_same(&run(FUSED, shape, broadcast, axis, views, seed), &expected));
     }
 }
 
@@ -95,7 +96,7 @@ fn a_winner_past_65535_gets_its_gradient() {
 
 #[test]
 fn errors_give_the_shapes() {
-    let input = Tensor::<2>::zeros([3, 4], &Device::flex());
+    let input = Tensor::<2>::zeros([3, 4], &device());
     let refusal = masked_max(input.clone(), flags(vec![true; 4], [4]), 0).unwrap_err();
     assert_eq!(refusal, OpError::MaskShape { mask: vec![4], shape: vec![3, 4], axis: 0 });
     assert_eq!(

@@ -5,6 +5,8 @@
 //! per-patch vector to every point.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod gradient;
 #[cfg(test)]
 mod reference;
@@ -74,7 +76,7 @@ fn apply<const D: usize>(points: Tensor<3>, layers: &[PointLayer], reduce: Reduc
     Tensor::from_dispatch(Dispatch::point_mlp(inputs.0, inputs.1, inputs.2, topology))
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait PointMlpOps: Backend {
     /// `weights` are all layers' weights, flattened; `biases` is `[patches, all layers' widths]`.
     fn point_mlp(

@@ -1,9 +1,10 @@
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Tensor, TensorData};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_close, tracked, uniform, values, whole_numbers, with_threads};
+use crate::testing::{
+    assert_close, device, each_path, tracked, uniform, values, whole_numbers, with_threads,
+};
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -53,15 +54,15 @@ impl Case {
 
     fn compare(&self, fused: Op, reference: Op, tolerance: f64) {
         let expected = self.run(reference, whole_numbers);
-        Isa::each(|isa| {
+        each_path(|path| {
             let found = self.run(fused, whole_numbers);
-            assert_close(&found[0], &expected[0], tolerance, &format!("output on {isa:?}"));
-            assert_close(&found[1], &expected[1], tolerance, &format!("points' gradient on {isa:?}"));
+            assert_close(&found[0], &expected[0], tolerance, &format!("output on {path}"));
+            assert_close(&found[1], &expected[1], tolerance, &format!("points' gradient on {path}"));
             assert_close(
                 &found[2..].concat(),
                 &expected[2..].concat(),
                 tolerance,
-                &format!("gradients on {isa:?}"),
+                &format!("gradients on {path}"),
             );
         });
     }
@@ -95,6 +96,17 @@ proptest! {
     }
 }
 
+/// On a GPU they take several groups.
+#[test]
+fn many_points_match_the_reference() {
+    let case =
+        Case { points: [5, 12_001, 3], layers: vec![(5, 1, true, true), (3, 2, true, false)], seed: 5 };
+    case.compare(EVERY_POINT, |points, layers| reference::point_mlp(points, layers).flatten(0, 2), 1e-6);
+    case.compare(MOMENTS, |points, layers| joined(reference::point_mlp_moments(points, layers)), 1e-4);
+    let case = Case { points: [70, 500, 2], layers: vec![(3, 1, true, true), (480, 1, true, true)], seed: 6 };
+    case.compare(MAX, |points, layers| reference::point_mlp_max(points, layers).flatten(0, 1), 1e-6);
+}
+
 #[test]
 fn more_winners_than_a_tile_match_the_reference() {
     // Points on a circle, and a channel that looks in each one's direction.
@@ -126,7 +138,7 @@ fn the_thread_count_changes_no_bit() {
 }
 
 fn identity(relu: bool) -> [PointLayer; 1] {
-    let device = Device::flex();
+    let device = device();
     [PointLayer {
         weight: Tensor::ones([1, 1], &device),
         bias: Tensor::zeros([1, 1], &device),
@@ -137,21 +149,23 @@ fn identity(relu: bool) -> [PointLayer; 1] {
 
 fn column(values: Vec<f32>) -> Tensor<3> {
     let shape = [1, values.len(), 1];
-    Tensor::from_data(TensorData::new(values, shape), &Device::flex())
+    Tensor::from_data(TensorData::new(values, shape), &device())
 }
 
 #[test]
 fn nan_passes_through_relu_and_max() {
-    Isa::each(|isa| {
+    each_path(|path| {
         for points in [vec![f32::NAN, 1.0, 2.0], vec![2.0, f32::NAN, 3.0], vec![2.0, 1.0, f32::NAN]] {
-            assert!(values(point_mlp_max(column(points), &identity(true)))[0].is_nan(), "{isa:?}");
+            assert!(values(point_mlp_max(column(points), &identity(true)))[0].is_nan(), "{path}");
         }
     });
 }
 
 #[test]
 fn moments_do_not_cancel_far_from_zero() {
-    let points = (0..1000).map(|index| 10_000.0 + (index % 2) as f32).collect();
-    let (mean, scatter) = point_mlp_moments(column(points), &identity(false));
-    assert_eq!((values(mean), values(scatter)), (vec![10_000.5], vec![250.0]));
+    each_path(|_| {
+        let points = (0..1000).map(|index| 10_000.0 + (index % 2) as f32).collect();
+        let (mean, scatter) = point_mlp_moments(column(points), &identity(false));
+        assert_eq!((values(mean), values(scatter)), (vec![10_000.5], vec![250.0]));
+    });
 }

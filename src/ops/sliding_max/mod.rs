@@ -1,6 +1,8 @@
 //! Max-pooling whose cost does not depend on the window.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 #[cfg(test)]
 mod tests;
 
@@ -39,7 +41,7 @@ pub fn sliding_max<const D: usize, const N: usize>(
     options: MaxPoolOptions<N>,
 ) -> Result<Tensor<D>, OpError> {
     const { assert!(N <= D, "the window has more axes than the tensor") };
-    OpError::check_filled(&input.dims())?;
+    OpError::check_filled(&input.dims()).and(OpError::check_width(&input))?;
     let slides = Slide::for_each_axis(&options, &input.dims()[D - N..])?;
     // The last axis goes first, which makes the first of equal values the first in row-major order.
     Ok(slides.into_iter().zip(D - N..D).rev().fold(input.dequantize(), |input, (slide, axis)| {
@@ -122,7 +124,7 @@ impl Slide {
 }
 
 /// Both see their tensors as `[_, axis, inner]` and return them flattened.
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait SlidingMaxOps: Backend {
     /// The max, and how far into its window each winner lies.
     fn slide_max(

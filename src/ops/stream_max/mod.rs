@@ -1,6 +1,8 @@
 //! The element-wise max of many tensors, keeping only the output and one narrow index an element.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod recomputed;
 #[cfg(test)]
 mod tests;
@@ -96,7 +98,7 @@ impl<const D: usize> Running<D> {
         let Some(first) = self.state.as_ref().map(|(max, _)| max).or(maps.first()) else { return Ok(self) };
         let (expected, device, count) =
             ((first.dims(), first.dtype()), first.device().without_autodiff(), self.count + maps.len());
-        OpError::check_filled(&expected.0)?;
+        OpError::check_filled(&expected.0).and(OpError::check_width(first))?;
         if let Some(odd) = maps.iter().position(|map| (map.dims(), map.dtype()) != expected) {
             let describe = |(shape, dtype): ([usize; D], DType)| format!("{shape:?} of {}", dtype.name());
             let found = describe((maps[odd].dims(), maps[odd].dtype()));
@@ -107,6 +109,7 @@ impl<const D: usize> Running<D> {
             });
         }
         let index: IntDType = index_type(count).ok_or(OpError::TooManyInputs)?;
+        let index = if super::is_on_gpu(&device) { IntDType::U32 } else { index };
         let (max, Winners(winners)) = self.state.unwrap_or_else(|| {
             // `full`, because Flex makes `zeros` twice over.
             let winners = Tensor::full([expected.0.iter().product::<usize>()], 0, (&device, index.into()));
@@ -124,7 +127,7 @@ impl<const D: usize> Running<D> {
     }
 }
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait StreamMaxOps: Backend {
     /// Offers `maps`, the first of which has the index `first`. Works in place on `max` and `winners`.
     fn raise_max(

@@ -5,9 +5,9 @@ use burn::tensor::{DType, Device, Tensor};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
 use crate::testing::{
-    assert_close, assert_same, awkward_numbers, gradient, tracked, uniform, values, weighted_backward,
+    assert_close, assert_same, awkward_numbers, each_path, float_here, gradient, tracked, uniform, values,
+    weighted_backward,
 };
 
 type Op = fn(&[Tensor<2>]) -> Tensor<2>;
@@ -23,7 +23,7 @@ fn run(op: Op, count: usize, [rows, columns]: [usize; 2], dtype: DType, seed: u6
         .map(|index| tracked(awkward_numbers(seed ^ index, rows * columns), [columns, rows]))
         .collect();
     let map = |(index, leaf): (usize, &Tensor<2>)| {
-        let map = leaf.clone().cast(dtype);
+        let map = leaf.clone().cast(float_here(dtype));
         let map = if index % 3 == 2 { map.transpose() } else { map.reshape([rows, columns]) };
         if index % 4 == 3 { map.without_autodiff() } else { map }
     };
@@ -43,7 +43,7 @@ proptest! {
         seed: u64,
     ) {
         let expected = run(STACKED, count, shape, dtype, seed);
-        Isa::each(|_| [LIST, STREAM].into_iter().for_each(|op| assert_same(&run(op, count, shape, dtype, seed), &expected)));
+        each_path(|_| [LIST, STREAM].into_iter().for_each(|op| assert_same(&run(op, count, shape, dtype, seed), &expected)));
     }
 }
 

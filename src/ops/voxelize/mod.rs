@@ -4,6 +4,8 @@
 //! One outside the cube counts as on its surface. Both ops are linear maps that save only the positions.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod gradient;
 pub(crate) mod reference;
 #[cfg(test)]
@@ -45,7 +47,7 @@ enum Weights {
     Trilinear,
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait TransferOps: Backend {
     fn transfer(values: FloatTensor<Self>, positions: FloatTensor<Self>, link: Link) -> FloatTensor<Self>;
 }

@@ -1,12 +1,13 @@
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Tensor, TensorData};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
-use crate::testing::{assert_close, gradient, tracked, uniform, values, weighted_backward};
+use crate::testing::{
+    assert_close, device, each_path, gradient, tracked, uniform, values, weighted_backward,
+};
 
 fn constant(values: Vec<f32>, shape: [usize; 3]) -> Tensor<3> {
-    Tensor::from_data(TensorData::new(values, shape), &Device::flex())
+    Tensor::from_data(TensorData::new(values, shape), &device())
 }
 
 #[test]
@@ -21,10 +22,10 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(24))]
 
     #[test]
-    fn equal_their_references(blocks in 1..4usize, points in 1..90usize, side in 1..6usize, channels in 1..40usize, seed: u64) {
-        // Some lie outside the cube.
-        let positions = constant(uniform(seed, blocks * points * 3), [blocks, points, 3]) * 0.6 + 0.5;
+    fn equal_their_references(blocks in 1..4usize, points in prop_oneof![1..90usize, 250..600usize], side in 1..6usize, channels in 1..40usize, seed: u64) {
         let run = |is_fused: bool| {
+            // Some lie outside the cube.
+            let positions = constant(uniform(seed, blocks * points * 3), [blocks, points, 3]) * 0.6 + 0.5;
             let features = tracked(uniform(!seed, blocks * points * channels), [blocks, points, channels]);
             let grid = tracked(uniform(seed ^ 1, blocks * side.pow(3) * channels), [blocks, side, side, side, channels]);
             let gathered = if is_fused { voxelize } else { reference::voxelize }(features.clone(), positions.clone(), side);
@@ -37,6 +38,6 @@ proptest! {
             ]
         };
         let expected = run(false);
-        Isa::each(|isa| run(true).iter().zip(&expected).for_each(|(found, expected)| assert_close(found, expected, 1e-5, isa.name())));
+        each_path(|path| run(true).iter().zip(&expected).for_each(|(found, expected)| assert_close(found, expected, 1e-5, path)));
     }
 }

@@ -3,6 +3,8 @@
 //! Channels are packed 64 to a word, the window slides with OR, and bits are counted.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 pub(crate) mod pack;
 pub(crate) mod slide;
 #[cfg(test)]
@@ -105,7 +107,7 @@ macro_rules! mask_tensors {
 }
 mask_tensors!(Float => count_in_floats after dequantize, Int => count_in_integers, Bool => count_in_booleans);
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait WindowCountOps: Backend {
     fn count_in_floats(mask: FloatTensor<Self>, windows: Windows) -> IntTensor<Self>;
     fn count_in_integers(mask: IntTensor<Self>, windows: Windows) -> IntTensor<Self>;

@@ -4,8 +4,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::kernel::Isa;
-use crate::testing::uniform;
+use crate::testing::{device, each_path, float_here, uniform};
 
 /// The definition in plain tensors.
 fn reference(mask: Tensor<4>, size: [usize; 2], stride: [usize; 2], count: Count) -> Tensor<3, Int> {
@@ -28,6 +27,11 @@ fn mask(shape: [usize; 4], density: f32, seed: u64) -> Tensor<4> {
     )
 }
 
+/// To where the kernel under test runs.
+fn moved(mask: &Tensor<4>) -> Tensor<4> {
+    mask.clone().to_device(&device())
+}
+
 fn listed(counts: Tensor<3, Int>) -> ([usize; 3], Vec<i64>) {
     (counts.dims(), counts.into_data().iter().collect())
 }
@@ -47,7 +51,7 @@ proptest! {
     #[test]
     fn every_type_equals_the_reference(
         images in 1..3usize,
-        channels in prop_oneof![1..10usize, 62..67usize, 126..131usize],
+        channels in prop_oneof![1..10usize, 62..67usize, 126..131usize, 255..260usize],
         [(height, tall), (width, wide)] in [(1..24usize, any::<usize>()), (1..40usize, any::<usize>())],
         stride in [1..5usize, 1..5usize],
         density in prop::sample::select(vec![0.001, 0.02, 0.5]),
@@ -56,10 +60,12 @@ proptest! {
     ) {
         let (mask, size) = (mask([images, channels, height, width], density, seed), [1 + tall % height, 1 + wide % width]);
         let expected = listed(reference(mask.clone(), size, stride, count));
-        Isa::each(|_| {
-            let floats = [DType::F16, DType::F32, DType::F64].map(|dtype| window_count(mask.clone().cast(dtype), WindowOptions::new(size).with_stride(stride).with_count(count)));
-            let integers = [DType::I8, DType::I64].map(|dtype| window_count(mask.clone().int().cast(dtype), WindowOptions::new(size).with_stride(stride).with_count(count)));
-            let booleans = window_count(mask.clone().not_equal_elem(0.0), WindowOptions::new(size).with_stride(stride).with_count(count));
+        each_path(|_| {
+            let (mask, options) = (moved(&mask), WindowOptions::new(size).with_stride(stride).with_count(count));
+            let floats = [DType::F16, DType::F32, DType::F64].map(|dtype| window_count(mask.clone().cast(float_here(dtype)), options));
+            let integers = [DType::I8, DType::I32, DType::I64].into_iter().filter(|&dtype| device().supports_dtype(dtype));
+            let integers = integers.map(|dtype| window_count(mask.clone().int().cast(dtype), options));
+            let booleans = window_count(mask.clone().not_equal_elem(0.0), options);
             floats.into_iter().chain(integers).chain([booleans]).for_each(|found| assert_eq!(listed(found.unwrap()), expected));
         });
     }

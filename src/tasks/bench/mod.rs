@@ -11,6 +11,7 @@ use serde::Serialize;
 pub(crate) use worker::{WORKER_COMMAND, work};
 
 use super::Subject;
+use crate::device::Facts;
 use crate::error::{Error, Result};
 use crate::memory::plan::{MemoryConfig, Plan, Strategy};
 use crate::memory::planner::Job;
@@ -38,6 +39,8 @@ pub(crate) struct Bench {
     pub(crate) inference: bool,
     pub(crate) threads: usize,
     pub(crate) instruction_set: &'static str,
+    /// The one that was timed.
+    pub(crate) device: Option<Facts>,
     pub(crate) rows: Vec<Row>,
 }
 
@@ -61,11 +64,27 @@ pub(crate) struct Measured {
     pub(crate) seconds_min: f64,
     pub(crate) seconds_max: f64,
     pub(crate) peak_rss_bytes: Option<usize>,
+    #[serde(flatten)]
+    pub(crate) on_gpu: Option<OnGpu>,
     /// The relative L2 distance of the gradient, or of the outputs, from those of `plain`.
     pub(crate) error: Option<f64>,
     /// Where `plain` did not run: that distance from the first row that did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) difference_from_first: Option<f64>,
+}
+
+impl Measured {
+    /// Of the memory that the budget bounds.
+    pub(crate) fn peak_bytes(&self) -> Option<usize> {
+        self.on_gpu.map(|gpu| gpu.peak_device_bytes).or(self.peak_rss_bytes)
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct OnGpu {
+    pub(crate) peak_device_bytes: usize,
+    /// Of kernels, in one step.
+    pub(crate) launches: usize,
 }
 
 pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Result<Bench> {
@@ -78,8 +97,11 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
 
     if !runner.sweep_batch(subject, &workload)? {
         let limit = COMPARISON_BYTES.min(request.available.unwrap_or(usize::MAX) / 2);
+        let largest_buffer =
+            subject.config.device.facts().and_then(|facts| facts.largest_buffer_bytes).unwrap_or(usize::MAX);
         let fits = |&smaller: &usize| {
-            workload.peak_bytes(&Plan::lean(Strategy::Plain, smaller * workload.slices(), threads)) <= limit
+            let plan = Plan::lean(Strategy::Plain, smaller * workload.slices(), threads);
+            workload.peak_bytes(&plan) <= limit && workload.gpu_needs(&plan).largest_buffer <= largest_buffer
         };
         match (0..batch.next_power_of_two().ilog2()).rev().map(|power| 1 << power).find(fits) {
             Some(smaller) => {
@@ -99,6 +121,7 @@ pub(crate) fn bench(subject: &Subject, sweep: &Sweep, plot: Option<&Path>) -> Re
         inference: subject.inference,
         threads,
         instruction_set,
+        device: subject.config.device.facts(),
         rows: runner.rows,
     };
     if let Some(file) = plot {
@@ -118,7 +141,9 @@ impl Runner<'_> {
     /// Adds the rows of one batch size, and returns whether `plain` ran.
     fn sweep_batch(&mut self, subject: &Subject, workload: &Workload) -> Result<bool> {
         let (units, batch) = (workload.units(), workload.input_shape()[0]);
-        let usual = [&USUAL_CHUNKS[..], &[workload.pace(Strategy::Fused).preferred_chunk]].concat();
+        let usual =
+            [&USUAL_CHUNKS[..], &[subject.config.request().preferred_chunk(workload, Strategy::Fused)]]
+                .concat();
         let chunks = if self.sweep.chunks.is_empty() { &usual } else { &self.sweep.chunks };
         let mut chunks: Vec<_> = chunks.iter().map(|&chunk| chunk.min(units)).collect();
         chunks.sort_unstable();
@@ -134,7 +159,7 @@ impl Runner<'_> {
             let mut variant = subject.clone();
             variant.config.threads = Some(self.threads);
             variant.config.memory =
-                MemoryConfig { strategy: Some(strategy), chunk: Some(chunk), budget: None };
+                MemoryConfig { strategy: Some(strategy), chunk: Some(chunk), ..MemoryConfig::default() };
             let (is_shown, planned) =
                 (self.sweep.strategies.contains(&strategy), variant.config.request().plan(workload).ok());
             let plan = planned.unwrap_or(Plan::lean(strategy, chunk, self.threads));
@@ -162,6 +187,9 @@ impl Runner<'_> {
                         seconds_min: seconds[0],
                         seconds_max: seconds[last],
                         peak_rss_bytes: timing.peak_rss_bytes,
+                        on_gpu: timing
+                            .peak_device_bytes
+                            .map(|peak_device_bytes| OnGpu { peak_device_bytes, launches: timing.launches }),
                         error: is_plain.then_some(distance),
                         difference_from_first: (!is_plain).then_some(distance),
                     }

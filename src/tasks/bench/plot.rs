@@ -24,7 +24,7 @@ impl Figure for Bench {
         let place = |row: &Row| {
             let measured = row.measured.as_ref()?;
             Some((
-                measured.peak_rss_bytes.unwrap_or(row.predicted_peak_bytes) as f64 / MIB as f64,
+                measured.peak_bytes().unwrap_or(row.predicted_peak_bytes) as f64 / MIB as f64,
                 measured.seconds,
             ))
         };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::device;
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::memory::plan::Plan;
@@ -24,6 +25,9 @@ const PATIENCE: f64 = 30.0;
 pub(crate) struct Timing {
     pub(super) seconds: Vec<f64>,
     pub(super) peak_rss_bytes: Option<usize>,
+    pub(super) peak_device_bytes: Option<usize>,
+    /// Of GPU kernels, in the last step.
+    pub(super) launches: usize,
 }
 
 pub(super) fn spawn(
@@ -74,7 +78,7 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
     let (config, source) = (&subject.config, subject.source()?);
     let plan = config.request().plan(&Workload::new(config, &*source, subject.work()))?;
     let mut file = AtomicFile::create(result)?;
-    let seconds = plan.run(|| match subject.work() {
+    let (seconds, launches) = plan.run(|| match subject.work() {
         Work::Infer(part) => {
             let mut evaluator = Evaluator::open(config, source, plan, part)?;
             let mut keep = |_, outputs: &[f32]| {
@@ -88,21 +92,29 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
             session.step(1, &mut |model, outcome| {
                 let mut gradients =
                     model.tensors().into_iter().filter_map(|(slot, _)| outcome.gradients.of(slot.id));
-                gradients.try_for_each(|gradient| file.append(bytemuck::cast_slice(gradient)))
+                gradients.try_for_each(|gradient| file.append(bytemuck::cast_slice(&gradient.values())))
             })?;
             time(runs, |run| session.step(2 + run, &mut |_, _| Ok(())).map(drop))
         }
     })?;
     file.commit()?;
-    Ok(Timing { seconds, peak_rss_bytes: process::peak_rss() })
+    Ok(Timing {
+        seconds,
+        peak_rss_bytes: process::peak_rss(),
+        peak_device_bytes: device::peak_bytes(),
+        launches,
+    })
 }
 
-fn time(runs: usize, mut step: impl FnMut(usize) -> Result<()>) -> Result<Vec<f64>> {
-    let mut seconds = Vec::new();
+/// A step ends by reading its result, so a GPU has finished it by then.
+fn time(runs: usize, mut step: impl FnMut(usize) -> Result<()>) -> Result<(Vec<f64>, usize)> {
+    let (mut seconds, mut launches) = (Vec::new(), 0);
     while seconds.len() < runs && seconds.iter().sum::<f64>() < PATIENCE {
         let start = Instant::now();
-        step(seconds.len())?;
+        let outcome;
+        (outcome, launches) = device::count_launches(|| step(seconds.len()));
+        outcome?;
         seconds.push(start.elapsed().as_secs_f64());
     }
-    Ok(seconds)
+    Ok((seconds, launches))
 }

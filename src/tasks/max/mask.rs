@@ -4,13 +4,11 @@ use std::path::Path;
 
 use super::inputs::Inputs;
 use crate::error::{Error, Result};
-use crate::formats::BUFFER_BYTES;
 use crate::formats::npy::NpyFile;
-use crate::ops::window_count::pack::{NonZero, WORD};
+use crate::tasks::bits::Bits;
 
 pub(super) struct Mask {
-    /// A bit for each stored element.
-    words: Vec<u64>,
+    bits: Bits,
     /// For the axis that numbers the inputs, then for theirs. 0 where the mask is broadcast.
     pub(super) strides: Vec<usize>,
 }
@@ -36,22 +34,27 @@ impl Mask {
             .collect();
         strides.resize(full.len(), 0);
 
-        let (test, mut reader) =
-            (NonZero::new(file.element.size(), file.element.is_float(), file.is_swapped()), file.reader()?);
-        let (mut words, mut buffer) =
-            (vec![0; file.len().div_ceil(WORD)], vec![0u64; BUFFER_BYTES / size_of::<u64>()]);
-        let piece = buffer.len();
-        for (words, start) in words.chunks_mut(piece / WORD).zip((0..).step_by(piece)) {
-            let bytes =
-                &mut bytemuck::cast_slice_mut(&mut buffer)[..piece.min(file.len() - start) * test.size];
-            reader.read_bytes(start, bytes)?;
-            test.pack_pixel(bytes, 1, words);
-        }
-        Ok(Self { words, strides })
+        Ok(Self { bits: Bits::read(&file)?, strides })
     }
 
     pub(super) fn selects(&self, position: usize) -> bool {
-        self.words[position / WORD] >> (position % WORD) & 1 == 1
+        self.bits.is_set(position)
+    }
+
+    /// By its place in its input, in row-major order.
+    pub(super) fn selects_element(&self, input: usize, element: usize, inputs: &Inputs) -> bool {
+        let step = |(rest, position): (usize, usize), (axis, stride): (&usize, &usize)| {
+            (rest / axis, position + rest % axis * stride)
+        };
+        self.selects(
+            inputs
+                .shape
+                .iter()
+                .zip(&self.strides[1..])
+                .rev()
+                .fold((element, input * self.strides[0]), step)
+                .1,
+        )
     }
 
     pub(super) fn selects_whole_inputs(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod inputs;
 mod mask;
+mod on_gpu;
 mod reduce;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use inputs::Inputs;
 use mask::Mask;
 
 use super::ArrayReport;
+use crate::device::Processor;
 use crate::error::Result;
 use crate::formats::atomic::AtomicFile;
 use crate::formats::element::{Element, Number, with_element};
@@ -24,10 +26,15 @@ pub(crate) struct Request<'a> {
     pub(crate) out: &'a Path,
     pub(crate) argmax: Option<&'a Path>,
     pub(crate) png: Option<&'a Path>,
+    pub(crate) device: Processor,
 }
 
 pub(crate) fn max(request: &Request) -> Result<ArrayReport> {
-    let (start, inputs) = (Instant::now(), Inputs::open(request.inputs)?);
+    let (start, mut inputs) = (Instant::now(), Inputs::open(request.inputs)?);
+    if request.device.is_gpu() {
+        on_gpu::check(&inputs)?;
+        inputs.fortran_order = false;
+    }
     super::check_apart(
         request.inputs.iter().map(AsRef::as_ref).chain(request.mask),
         [Some(request.out), request.argmax, request.png],
@@ -43,7 +50,10 @@ pub(crate) fn max(request: &Request) -> Result<ArrayReport> {
             .transpose()?,
         unselected: 0,
     };
-    with_element!(inputs.element, T => reduce::reduce::<T>(&inputs, mask.as_ref(), &mut outputs))?;
+    with_element!(inputs.element, T => match request.device {
+        Processor::Cpu => reduce::reduce::<T>(&inputs, mask.as_ref(), &mut outputs),
+        gpu => on_gpu::reduce::<T>(&inputs, mask.as_ref(), gpu, &mut outputs),
+    })?;
     if outputs.unselected > 0 {
         let lowest = with_element!(inputs.element, T => T::LOWEST.to_string());
         log::warn!(

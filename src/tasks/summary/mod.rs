@@ -26,6 +26,8 @@ pub(crate) struct Summary {
     pub(crate) model: &'static str,
     pub(crate) input: Vec<usize>,
     pub(crate) inference: bool,
+    /// On a GPU, sizes are of its memory.
+    pub(crate) device: crate::device::Processor,
     pub(crate) parameters: usize,
     #[serde(flatten)]
     pub(crate) chosen: Variant,
@@ -114,6 +116,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         model: config.model.kind,
         input: workload.input_shape(),
         inference: subject.inference,
+        device: config.device,
         parameters: workload.parameters(""),
         chosen: Variant::new(plan, &forecast),
         fits,
@@ -131,7 +134,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
     Ok(summary)
 }
 
-/// The peak RSS after one real step, saving and pictures included.
+/// The peak of the RSS, or of a GPU's memory, after one real step, saving and pictures included.
 fn run_once(
     subject: &Subject,
     source: Box<dyn Source>,
@@ -158,7 +161,9 @@ fn run_once(
                 })?;
         }
     }
-    process::peak_rss().ok_or_else(|| Error::Failed("--measure needs Linux, to read the peak RSS".into()))
+    crate::device::peak_bytes()
+        .or(process::peak_rss())
+        .ok_or_else(|| Error::Failed("--measure needs Linux, to read the peak RSS".into()))
 }
 
 impl Variant {

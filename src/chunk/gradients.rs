@@ -1,0 +1,96 @@
+//! The parameters' gradients, summed over chunks.
+
+use std::collections::{HashMap, HashSet};
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::{Gradients, Tensor};
+
+use super::sums::Sum;
+
+/// The gradient of every parameter that takes one, flattened.
+#[derive(Default)]
+pub(crate) struct ParameterGradients {
+    sums: HashMap<ParamId, Sum>,
+    /// Those that the loss depends on. The others' sums are zeros.
+    reached: HashSet<ParamId>,
+}
+
+impl ParameterGradients {
+    pub(super) fn zeros(model: &impl Module) -> Self {
+        let mut sums = Self::default();
+        model.visit(&mut Collector { sums: &mut sums, found: None });
+        sums
+    }
+
+    pub(super) fn add(&mut self, model: &impl Module, found: &mut Gradients) {
+        model.visit(&mut Collector { sums: self, found: Some(found) });
+    }
+
+    /// `other` is of the same parameters.
+    pub(super) fn add_all(&mut self, other: Self) {
+        self.sums.iter_mut().for_each(|(id, sum)| sum.add_sum(&other.sums[id]));
+        self.reached.extend(other.reached);
+    }
+
+    pub(crate) fn of(&self, id: ParamId) -> Option<&Sum> {
+        self.sums.get(&id)
+    }
+
+    /// The L2 norm of those of `parameters`, summed in their order.
+    pub(crate) fn norm(&self, parameters: impl Iterator<Item = ParamId>) -> f64 {
+        let (sums, mut lanes) = (parameters.filter_map(|id| self.of(id)).collect::<Vec<_>>(), [0.0; 8]);
+        #[cfg(feature = "gpu")]
+        if let Some(Sum::Gpu(first)) = sums.first() {
+            let tensors = sums.iter().filter_map(|sum| sum.tensor(&first[0].device())).collect();
+            return crate::ops::gpu::update::sum_of_squares(tensors).into_scalar::<f64>().sqrt();
+        }
+        for sum in sums {
+            for values in sum.values().chunks(lanes.len()) {
+                lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane += value * value);
+            }
+        }
+        lanes.iter().sum::<f64>().sqrt()
+    }
+
+    /// Of f64, or of f32 with its compensation.
+    pub(crate) fn bytes(parameters: usize) -> usize {
+        parameters * size_of::<f64>()
+    }
+
+    pub(super) fn into_burn(self, model: &impl Module) -> GradientsParams {
+        let mut converter = Converter(self, GradientsParams::new());
+        model.visit(&mut converter);
+        converter.1
+    }
+}
+
+struct Converter(ParameterGradients, GradientsParams);
+
+impl ModuleVisitor for Converter {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let sum = self.0.sums.remove(&param.id).filter(|_| self.0.reached.contains(&param.id));
+        if let Some(gradient) = sum.and_then(|sum| sum.tensor(&param.device().without_autodiff())) {
+            self.1.register(param.id, gradient.reshape(param.dims()));
+        }
+    }
+}
+
+struct Collector<'a> {
+    sums: &'a mut ParameterGradients,
+    found: Option<&'a mut Gradients>,
+}
+
+impl ModuleVisitor for Collector<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if param.is_require_grad() {
+            let zeros = || Sum::zeros(param.shape().num_elements(), &param.device());
+            let sum = self.sums.sums.entry(param.id).or_insert_with(zeros);
+            // Removing it counts a shared parameter once.
+            if let Some(gradient) = self.found.as_mut().and_then(|found| param.grad_remove(found)) {
+                sum.add(gradient);
+                self.sums.reached.insert(param.id);
+            }
+        }
+    }
+}

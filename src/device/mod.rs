@@ -1,0 +1,162 @@
+//! Where a command computes, and what this build and this machine offer.
+
+#[cfg(feature = "gpu")]
+mod free;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+use std::fmt;
+
+use burn::tensor::Device;
+#[cfg(feature = "gpu")]
+pub(crate) use gpu::{count_launches, peak_bytes, reserve};
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::memory::process;
+use crate::settings::Settings;
+
+/// The `device` key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Processor {
+    #[default]
+    Cpu,
+    /// By its place among those of `leanburn devices`, the best first.
+    Gpu(Runtime, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Runtime {
+    Cuda,
+    Wgpu,
+}
+
+impl Runtime {
+    pub(crate) const ALL: [Self; 2] = [Self::Cuda, Self::Wgpu];
+
+    /// Also that of its cargo feature.
+    pub(crate) fn name(self) -> &'static str {
+        ["cuda", "wgpu"][self as usize]
+    }
+
+    pub(crate) fn is_built_in(self) -> bool {
+        [cfg!(feature = "cuda"), cfg!(feature = "wgpu")][self as usize]
+    }
+}
+
+/// The command that installs a build with a cargo `feature`.
+pub(crate) fn install_command(feature: &str) -> String {
+    format!("cargo install --locked --path . --features {feature}")
+}
+
+/// A line of `leanburn devices`.
+#[derive(Clone, Serialize)]
+pub(crate) struct Facts {
+    pub(crate) device: Processor,
+    pub(crate) name: String,
+    /// `None` if it cannot be asked.
+    pub(crate) free_bytes: Option<usize>,
+    pub(crate) largest_buffer_bytes: Option<usize>,
+    /// Whether it is a GPU that the CPU imitates.
+    pub(crate) is_software: bool,
+    /// Whether its memory is the machine's.
+    pub(crate) shares_memory: bool,
+}
+
+impl Processor {
+    pub(crate) fn read(settings: &mut Settings) -> Result<Self> {
+        let Some(text) = settings.text("device")? else { return Ok(Self::Cpu) };
+        let problem = match Self::parse(&text) {
+            Some(Self::Gpu(runtime, _)) if !runtime.is_built_in() => {
+                format!(
+                    "is not in this build; in leanburn's source, run `{}`",
+                    install_command(runtime.name())
+                )
+            }
+            Some(found) if found.facts().is_some() => return Ok(found),
+            Some(_) => "is not on this machine; check its driver, or choose another".into(),
+            None => "is no device; expected cpu, cuda, cuda:N, wgpu or wgpu:N".into(),
+        };
+        let here: Vec<_> = list().iter().map(|facts| facts.device.to_string()).collect();
+        Err(settings
+            .refuse("device", format!("\"{text}\" {problem}. The devices here are: {}", here.join(", "))))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim().to_lowercase();
+        let (name, index) = text.split_once(':').unwrap_or((&text, "0"));
+        match Runtime::ALL.into_iter().find(|runtime| runtime.name() == name) {
+            Some(runtime) => Some(Self::Gpu(runtime, index.parse().ok()?)),
+            None => (text == "cpu").then_some(Self::Cpu),
+        }
+    }
+
+    pub(crate) fn is_gpu(self) -> bool {
+        self != Self::Cpu
+    }
+
+    /// `None` if it is not here.
+    pub(crate) fn facts(self) -> Option<Facts> {
+        match self {
+            Self::Cpu => Some(Facts {
+                device: self,
+                name: crate::ops::kernel::Isa::current().name().into(),
+                free_bytes: process::available(),
+                largest_buffer_bytes: None,
+                is_software: false,
+                shares_memory: true,
+            }),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(runtime, index) => gpu::facts(runtime, index),
+            #[cfg(not(feature = "gpu"))]
+            Self::Gpu(..) => None,
+        }
+    }
+
+    /// Of one that is here.
+    pub(crate) fn device(self) -> Device {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu(runtime, index) => gpu::device(runtime, index),
+            _ => Device::flex(),
+        }
+    }
+}
+
+pub(crate) fn list() -> Vec<Facts> {
+    let of_runtime = |runtime| (0..).map_while(move |index| Processor::Gpu(runtime, index).facts());
+    Processor::Cpu.facts().into_iter().chain(Runtime::ALL.into_iter().flat_map(of_runtime)).collect()
+}
+
+#[cfg(not(feature = "gpu"))]
+pub(crate) use absent::{count_launches, peak_bytes, reserve};
+
+/// In a build without a GPU.
+#[cfg(not(feature = "gpu"))]
+mod absent {
+    pub(crate) fn reserve(_: super::Processor, _: usize) {}
+
+    pub(crate) fn peak_bytes() -> Option<usize> {
+        None
+    }
+
+    pub(crate) fn count_launches<T>(work: impl FnOnce() -> T) -> (T, usize) {
+        (work(), 0)
+    }
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu => formatter.write_str("cpu"),
+            Self::Gpu(runtime, 0) => formatter.write_str(runtime.name()),
+            Self::Gpu(runtime, index) => write!(formatter, "{}:{index}", runtime.name()),
+        }
+    }
+}
+
+impl Serialize for Processor {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

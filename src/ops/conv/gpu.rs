@@ -1,0 +1,158 @@
+//! Convolutions on a GPU, as matmuls that unfold and gate their operands as they load them.
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+use burn_cubecl::ops::permute;
+
+use super::{ConvKernels, ConvOps, Geometry};
+use crate::ops::gate::Input;
+use crate::ops::gpu::matmul::{Axis, Matrix, Product};
+use crate::ops::gpu::sums::Sums;
+use crate::ops::gpu::{Buffer, Cube, CubeTensor};
+
+/// Coefficients and slope.
+type Gate = Option<(CubeTensor, f32)>;
+
+fn gate(coefficients: CubeTensor, slope: Option<f32>) -> Gate {
+    slope.map(|slope| (coefficients.dense(), slope))
+}
+
+/// A row for each coarse position.
+fn patches(fine: &CubeTensor, geometry: &Geometry) -> Matrix {
+    let axis = |axis: usize| Axis {
+        positions: geometry.coarse.size[axis],
+        taps: geometry.kernel[axis],
+        first: geometry.corner(axis, 0),
+        stride: geometry.stride[axis],
+        step: 1,
+        size: geometry.fine.size[axis],
+    };
+    Matrix::unfolded(fine, geometry.samples, [0, 1, 2].map(axis), geometry.fine.channels)
+}
+
+/// Of `[coarse channels, fine channels, taps]`.
+fn reordered(weight: CubeTensor, geometry: &Geometry, axes: [usize; 3]) -> CubeTensor {
+    permute(weight.dense().shaped([geometry.coarse.channels, geometry.fine.channels, geometry.taps()]), &axes)
+        .dense()
+}
+
+fn coarsen(
+    fine: CubeTensor,
+    gate: Gate,
+    weight: CubeTensor,
+    bias: Option<CubeTensor>,
+    geometry: &Geometry,
+) -> CubeTensor {
+    let (fine, channels) = (fine.dense(), geometry.coarse.channels);
+    let weight = Matrix::new(&reordered(weight, geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
+    let output = Matrix::empty(&fine, [geometry.rows(), channels]);
+    let product = Product::new(patches(&fine, geometry).behind(gate), weight.transposed());
+    Product { bias: bias.map(|bias| (bias, 0, 0)), ..product }.write(&output);
+    output.tensor.shaped(geometry.coarse.shape(geometry.samples))
+}
+
+/// Fine positions a stride apart are reached by the same taps, so each such phase is a small convolution of its own.
+fn refine(
+    coarse: CubeTensor,
+    gate: Gate,
+    weight: CubeTensor,
+    bias: Option<CubeTensor>,
+    geometry: &Geometry,
+) -> CubeTensor {
+    let Geometry { samples, fine, kernel, before, .. } = *geometry;
+    let (coarse, weight, Geometry { coarse: side, .. }) =
+        (coarse.dense(), reordered(weight, geometry, [1, 2, 0]), *geometry);
+    // From a lone position any stride gives the same, and with this one no tap is wasted.
+    let stride =
+        [0, 1, 2].map(|axis| if side.size[axis] == 1 { kernel[axis] } else { geometry.stride[axis] });
+    let output = coarse.empty(fine.shape(samples), DType::F32);
+    for phase in 0..stride.iter().product() {
+        let phase = [phase / stride[2] / stride[1], phase / stride[2] % stride[1], phase % stride[2]];
+        if (0..3).any(|axis| phase[axis] >= fine.size[axis]) {
+            continue;
+        }
+        let axes = [0, 1, 2].map(|axis| {
+            let (stride, reach) = (stride[axis], phase[axis] + before[axis]);
+            let (positions, taps) = (
+                (fine.size[axis] - phase[axis]).div_ceil(stride),
+                kernel[axis].saturating_sub(reach % stride).div_ceil(stride),
+            );
+            [
+                Axis {
+                    positions,
+                    taps,
+                    first: (reach / stride) as isize,
+                    stride: 1,
+                    step: -1,
+                    size: side.size[axis],
+                },
+                Axis {
+                    positions: 1,
+                    taps,
+                    first: (reach % stride) as isize,
+                    stride: 0,
+                    step: stride as isize,
+                    size: kernel[axis],
+                },
+                Axis {
+                    positions,
+                    taps: 1,
+                    first: phase[axis] as isize,
+                    stride,
+                    step: 0,
+                    size: fine.size[axis],
+                },
+            ]
+        });
+        let [of_input, of_weight, of_output] = [0, 1, 2].map(|operand| axes.map(|axis| axis[operand]));
+        let product = Product::new(
+            Matrix::unfolded(&coarse, samples, of_input, side.channels).behind(gate.clone()),
+            Matrix::unfolded(&weight, fine.channels, of_weight, side.channels).transposed(),
+        );
+        Product { bias: bias.clone().map(|bias| (bias, 0, 0)), ..product }.write(&Matrix::unfolded(
+            &output,
+            samples,
+            of_output,
+            fine.channels,
+        ));
+    }
+    output
+}
+
+impl ConvOps for Cube {
+    fn gated_conv(
+        raw: CubeTensor,
+        coefficients: CubeTensor,
+        weight: CubeTensor,
+        bias: CubeTensor,
+        slope: Option<f32>,
+        geometry: Geometry,
+    ) -> CubeTensor {
+        let op = if geometry.is_transposed { refine } else { coarsen };
+        op(raw, gate(coefficients, slope), weight, Some(bias.dense()), &geometry)
+    }
+}
+
+impl ConvKernels for Cube {
+    fn input_gradient(gradient: CubeTensor, weight: CubeTensor, geometry: &Geometry) -> CubeTensor {
+        let op = if geometry.is_transposed { coarsen } else { refine };
+        op(gradient, None, weight, None, geometry)
+    }
+
+    fn weight_gradient(gradient: CubeTensor, input: Input<Self>, geometry: &Geometry) -> CubeTensor {
+        let (input, gradient) =
+            ((input.raw.dense(), gate(input.coefficients, input.slope)), (gradient.dense(), None));
+        let (fine, coarse) = if geometry.is_transposed { (gradient, input) } else { (input, gradient) };
+        let channels = geometry.coarse.channels;
+        let output = Matrix::empty(&fine.0, [channels, geometry.terms()]);
+        let rows = Matrix::new(&coarse.0, 0, [geometry.rows(), channels]).behind(coarse.1);
+        Product::new(rows.transposed(), patches(&fine.0, geometry).behind(fine.1)).sum_into(&output);
+        let by_tap = output.tensor.shaped([channels, geometry.taps(), geometry.fine.channels]);
+        permute(by_tap, &[0, 2, 1]).dense().shaped([geometry.weights()])
+    }
+
+    fn bias_gradient(gradient: CubeTensor) -> CubeTensor {
+        let (channels, gradient) = (gradient.shape()[4], gradient.dense());
+        Sums::of(&gradient, 0, [1, gradient.len() / channels, channels]).total()
+    }
+}

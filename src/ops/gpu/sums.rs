@@ -1,0 +1,208 @@
+//! Sums down the columns of `[groups, rows, columns]`, in a fixed order.
+//!
+//! Units side by side take neighbouring elements, whatever the columns, and each goes down its own piece of the rows.
+
+use burn::tensor::DType;
+use cubecl::features::Plane;
+use cubecl::prelude::*;
+
+use super::{Buffer, CubeTensor, launch};
+use crate::ops::gate::gpu::normalised;
+use crate::ops::gpu_layout::{UNITS, pieces};
+
+/// More pieces than this are added by a cube for each column.
+const FEW_PIECES: usize = 64;
+
+/// What is summed. The last two give two sums, one row of columns after the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::ops) enum Term {
+    Values,
+    Squares,
+    /// The distances from the gate's mean, and their squares.
+    Centred,
+    /// The gradient that gets back through the gate's ReLU, and that times the distance from the mean.
+    Passed,
+}
+
+impl Term {
+    fn count(self) -> usize {
+        if matches!(self, Self::Centred | Self::Passed) { 2 } else { 1 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::ops) struct Sums<'a> {
+    pub(in crate::ops) values: &'a CubeTensor,
+    pub(in crate::ops) start: usize,
+    pub(in crate::ops) shape: [usize; 3],
+    pub(in crate::ops) term: Term,
+    /// Coefficients and slope.
+    pub(in crate::ops) gate: Option<(&'a CubeTensor, f32)>,
+    pub(in crate::ops) gradient: Option<&'a CubeTensor>,
+}
+
+/// Where the groups' sums go.
+pub(in crate::ops) struct Destination<'a> {
+    pub(in crate::ops) tensor: &'a CubeTensor,
+    pub(in crate::ops) start: usize,
+    pub(in crate::ops) stride: usize,
+    /// Whether what it holds is added.
+    pub(in crate::ops) adds: bool,
+}
+
+impl Destination<'_> {
+    fn arg(&self) -> PlaceLaunch {
+        PlaceLaunch::new(self.start, self.stride, self.adds.into())
+    }
+}
+
+impl<'a> Sums<'a> {
+    pub(in crate::ops) fn of(values: &'a CubeTensor, start: usize, shape: [usize; 3]) -> Self {
+        Self { values, start, shape, term: Term::Values, gate: None, gradient: None }
+    }
+
+    /// Flat.
+    pub(in crate::ops) fn total(self) -> CubeTensor {
+        let stride = self.term.count() * self.shape[2];
+        let tensor = self.values.empty([self.shape[0] * stride], DType::F32);
+        self.write(Destination { tensor: &tensor, start: 0, stride, adds: false });
+        tensor
+    }
+
+    pub(in crate::ops) fn write(self, output: Destination) {
+        let [groups, rows, columns] = self.shape;
+        let (pieces, width) = (pieces(rows, groups * columns), self.term.count() * columns);
+        if pieces == 1 {
+            return self.launch(1, &output);
+        }
+        let partial = self.values.empty([groups * pieces * width], DType::F32);
+        self.launch(pieces, &Destination { tensor: &partial, start: 0, stride: width, adds: false });
+        if pieces <= FEW_PIECES {
+            return Sums::of(&partial, 0, [groups, pieces, width]).launch(1, &output);
+        }
+        let has_planes = partial.client.features().plane.contains(Plane::Ops);
+        launch!(join_pieces[partial, groups * width * UNITS](partial.arg(), output.tensor.arg(), output.arg(), groups, pieces, width, has_planes));
+    }
+
+    fn launch(&self, pieces: usize, output: &Destination) {
+        let (Self { values, shape: [groups, rows, columns], .. }, (gate, slope)) =
+            (*self, self.gate.unwrap_or((self.values, 1.0)));
+        launch!(sum_pieces[values, groups * pieces * columns](
+            values.arg(),
+            gate.arg(),
+            self.gradient.unwrap_or(values).arg(),
+            output.tensor.arg(),
+            output.arg(),
+            PiecesLaunch::new(self.start, groups, pieces, rows, columns),
+            slope,
+            self.term,
+        ));
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Place {
+    start: usize,
+    stride: usize,
+    adds: u32,
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Pieces {
+    start: usize,
+    groups: usize,
+    count: usize,
+    rows: usize,
+    columns: usize,
+}
+
+#[cube]
+fn put(output: &mut [f32], place: &Place, row: usize, column: usize, sum: f32) {
+    let index = place.start + row * place.stride + column;
+    output[index] = select(place.adds == 1, output[index] + sum, sum);
+}
+
+#[cube(launch)]
+fn sum_pieces(
+    values: &[f32],
+    gate: &[f32],
+    gradient: &[f32],
+    output: &mut [f32],
+    place: Place,
+    pieces: Pieces,
+    slope: f32,
+    #[comptime] term: Term,
+) {
+    let (piece, column) = (ABSOLUTE_POS / pieces.columns, ABSOLUTE_POS % pieces.columns);
+    let group = piece / pieces.count;
+    if group >= pieces.groups {
+        terminate!();
+    }
+    let (mut row, mut first, mut second) = (piece % pieces.count, 0.0f32.runtime(), 0.0f32.runtime());
+    while row < pieces.rows {
+        let index = pieces.start + (group * pieces.rows + row) * pieces.columns + column;
+        let value = values[index];
+        match term {
+            Term::Values => first += value,
+            Term::Squares => first += value * value,
+            Term::Centred => {
+                let centred = value - gate[column];
+                first += centred;
+                second += centred * centred;
+            }
+            Term::Passed => {
+                let (centred, u) = normalised(value, gate, column, pieces.columns);
+                let passed = select(u > 0.0, gradient[index], gradient[index] * slope);
+                first += passed;
+                second += passed * centred;
+            }
+        }
+        row += pieces.count;
+    }
+    put(output, &place, piece, column, first);
+    if comptime![term.count() == 2] {
+        put(output, &place, piece, pieces.columns + column, second);
+    }
+}
+
+#[cube(launch)]
+fn join_pieces(
+    partial: &[f32],
+    output: &mut [f32],
+    place: Place,
+    groups: usize,
+    pieces: usize,
+    columns: usize,
+    #[comptime] has_planes: bool,
+) {
+    let (group, column, unit) = (CUBE_POS / columns, CUBE_POS % columns, UNIT_POS as usize);
+    if group >= groups {
+        terminate!();
+    }
+    let (mut piece, mut sum) = (unit, 0.0f32.runtime());
+    while piece < pieces {
+        sum += partial[(group * pieces + piece) * columns + column];
+        piece += UNITS;
+    }
+    // One unit of each plane speaks for it, wherever the device has put that plane's units.
+    if has_planes {
+        let of_plane = plane_sum(sum);
+        sum = select(UNIT_POS_PLANE == 0, of_plane, 0.0f32);
+    }
+    let mut sums = Shared::<[f32]>::new_slice(UNITS);
+    sums[unit] = sum;
+    sync_cube();
+    if unit < 16 {
+        for other in 1..UNITS / 16 {
+            sum += sums[unit + 16 * other];
+        }
+        sums[unit] = sum;
+    }
+    sync_cube();
+    if unit == 0 {
+        for other in 1..16usize {
+            sum += sums[other];
+        }
+        put(output, &place, group, column, sum);
+    }
+}

@@ -1,0 +1,89 @@
+use burn::tensor::Tensor;
+
+use super::matmul::{Matrix, Product};
+use super::sums::Sums;
+use super::update::{add_compensated, descend, find_non_finite, sum_of_squares};
+use super::{unwrap, wrap};
+use crate::ops::descent::{Descent, Momentum};
+use crate::testing::{assert_close, gpu, uniform, values, whole_numbers};
+
+fn flat(values: &[f32]) -> Tensor<1> {
+    Tensor::from_floats(values, &gpu())
+}
+
+#[test]
+fn products_are_exact_in_large_ragged_tiles_and_in_splits() {
+    for [rows, depth, columns] in [[1501, 19, 1450], [70, 5003, 9]] {
+        let (a, b) = (whole_numbers(0, rows * depth), whole_numbers(1, depth * columns));
+        let term = |index: usize, deep: usize| {
+            a[index / columns * depth + deep] * b[deep * columns + index % columns]
+        };
+        let expected: Vec<f32> =
+            (0..rows * columns).map(|index| (0..depth).map(|deep| term(index, deep)).sum()).collect();
+        let (left, right) = (
+            Matrix::new(&unwrap(flat(&a)), 0, [rows, depth]),
+            Matrix::new(&unwrap(flat(&b)), 0, [depth, columns]),
+        );
+        let output = Matrix::empty(&left.tensor, [rows, columns]);
+        Product::new(left, right).sum_into(&output);
+        assert!(values(wrap::<2>(output.tensor)) == expected, "{rows} x {depth} x {columns}");
+    }
+}
+
+#[test]
+fn sums_are_exact_in_one_few_and_many_pieces() {
+    for shape @ [groups, rows, columns] in [[3, 7, 5], [2, 301, 33], [2, 40_003, 3]] {
+        let terms = whole_numbers(2, groups * rows * columns);
+        let sum = |index: usize| {
+            (0..rows).map(|row| terms[(index / columns * rows + row) * columns + index % columns]).sum()
+        };
+        let found = Sums::of(&unwrap(flat(&terms)), 0, shape).total();
+        assert_eq!(values(wrap::<1>(found)), (0..groups * columns).map(sum).collect::<Vec<f32>>());
+    }
+}
+
+#[test]
+fn a_compensated_sum_keeps_terms_that_a_plain_one_loses() {
+    let [sum, _] =
+        (0..64).fold([flat(&[16_777_216.0]), flat(&[0.0])], |sum, _| add_compensated(sum, flat(&[0.25])));
+    assert_eq!(values(sum), [16_777_232.0]);
+}
+
+#[test]
+fn every_rule_of_descent_is_the_cpus() {
+    let sgd = |nesterov| Momentum::Sgd { momentum: 0.9, intake: 0.7, nesterov };
+    let adam = |amsgrad| Momentum::Adam {
+        first_intake: 0.1,
+        second_decay: 0.6,
+        second_intake: 0.4,
+        unbias: 1.2,
+        eps: 0.01,
+        amsgrad,
+    };
+    for (momentum, shrink) in
+        [(Momentum::None, 1.0), (sgd(false), 1.0), (sgd(true), 1.0), (adam(false), 0.9), (adam(true), 0.9)]
+    {
+        let descent = Descent { scale: 0.5, coupled: 0.2, shrink, rate: 0.3, momentum };
+        let (mut weights, gradient) = (uniform(0, 301), uniform(1, 301));
+        let mut state: Vec<_> =
+            uniform(2, if matches!(momentum, Momentum::Adam { amsgrad: true, .. }) { 903 } else { 602 })
+                .iter()
+                .map(|value| value.abs())
+                .collect();
+        let found = descend(&descent, flat(&weights), flat(&gradient), flat(&state)).map(values);
+        descent.apply(
+            &mut weights,
+            &gradient.iter().map(|&value| value.into()).collect::<Vec<_>>(),
+            &mut state,
+        );
+        assert_close(&found.concat(), &[weights, state].concat(), 1e-6, &format!("{momentum:?}"));
+    }
+}
+
+#[test]
+fn norms_and_spoilt_tensors_are_found() {
+    assert_eq!(values(sum_of_squares(vec![flat(&[3.0]), flat(&[2.0; 700])])), [2809.0]);
+    for (value, expected) in [(f32::MAX, None), (f32::NAN, Some(1)), (f32::NEG_INFINITY, Some(1))] {
+        assert_eq!(find_non_finite(vec![flat(&[1.0]), flat(&[0.0, value]), flat(&[2.0])]), expected);
+    }
+}

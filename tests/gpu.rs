@@ -1,0 +1,123 @@
+//! The binaries on a GPU: the first that `leanburn devices` lists, or the one that `LEANBURN_TEST_DEVICE` names.
+
+#[expect(dead_code, reason = "it serves the other tests too")]
+#[path = "cli/support.rs"]
+mod support;
+
+use std::sync::LazyLock;
+
+use support::{MIB, Sandbox, TINY, assert_near, noise, number, sample};
+
+const MODELS: [&str; 4] = [
+    TINY,
+    "--config voxel.toml --set data.grid=4 --set train.batch=3",
+    "--config lidar.toml --set model.widths=8 --set model.resolutions=4 --set model.hidden=16 --set data.points=64 \
+     --set optimizer.warmup_steps=0",
+    "--config gan.toml --set model.size=16 --set model.width=4 --set model.latent=5 --set train.batch=4",
+];
+
+static GPU: LazyLock<String> = LazyLock::new(|| {
+    let first = || {
+        Sandbox::new().run("devices")["devices"][1]["device"]
+            .as_str()
+            .expect("no GPU adapter was found")
+            .into()
+    };
+    std::env::var("LEANBURN_TEST_DEVICE").unwrap_or_else(|_| first())
+});
+
+fn losses(sandbox: &Sandbox, run: &str) -> Vec<f32> {
+    sandbox.metric(run, "loss").iter().map(|&loss| loss as f32).collect()
+}
+
+#[test]
+fn every_model_trains_as_on_the_cpu_and_resumes_on_the_other_device() {
+    for model in MODELS {
+        let (sandbox, gpu) = (Sandbox::new(), &*GPU);
+        // With so large an epsilon, Adam does not magnify the rounding of a gradient that should be zero.
+        let train =
+            format!("train {model} --set train.steps=5 --set optimizer.eps=1e-3 --set memory.chunk=3");
+        sandbox.run(&format!("{train} --set train.out=cpu"));
+        sandbox.run(&format!("{train} --set train.out=both --stop-after 1"));
+        let report =
+            sandbox.run(&format!("train --resume both --device {gpu} --set memory.chunk=3 --stop-after 3"));
+        assert!(number(&report["peak_device_bytes"]) <= number(&report["predicted_peak_bytes"]), "{report}");
+        sandbox.run("train --resume both --device cpu");
+        assert_near(&losses(&sandbox, "both"), &losses(&sandbox, "cpu"), 1e-4);
+    }
+}
+
+#[test]
+fn the_pool_stays_under_the_budget_and_is_flat() {
+    let sandbox = Sandbox::new();
+    let train = format!(
+        "train {TINY} --device {} --set data.points=512 --set train.pictures=false --overwrite --set train.out=run",
+        *GPU
+    );
+    let mut chunks = Vec::new();
+    for (budget, batch, steps) in [(56, 24, 1), (56, 9, 1), (80, 24, 1), (80, 9, 1), (56, 1, 50)] {
+        let report = sandbox.run(&format!(
+            "{train} --set memory.budget={budget}MiB --set train.batch={batch} --set train.steps={steps}"
+        ));
+        let reserved = sandbox.metric("run", "device_bytes");
+        assert!(number(&report["peak_device_bytes"]) <= (budget * MIB) as f64, "{report}");
+        assert!(
+            reserved.len() == steps && reserved.iter().skip(1).all(|&bytes| bytes == reserved[1]),
+            "{reserved:?}"
+        );
+        chunks.push(number(&report["chunk"]));
+    }
+    assert!(chunks[0] < chunks[2], "the budget decides nothing: {chunks:?}");
+    sandbox.refused(&format!("{train} --set memory.budget=10MiB"), &["memory.budget", "smallest budget"]);
+    sandbox.refused(&format!("{train} --set memory.host_budget=30MiB"), &["memory.host_budget"]);
+    sandbox.refused(
+        &format!("{train} --device {}:99", &GPU[..4]),
+        &["not on this machine", &format!("cpu, {}", &GPU[..4])],
+    );
+}
+
+#[test]
+fn a_models_commands_give_the_cpus_results() {
+    let (sandbox, gpu) = (Sandbox::new(), &*GPU);
+    sandbox.write("scan.ply", sample("lidar-target.ply"));
+    sandbox.run(&format!("train {TINY} --set train.out=run"));
+    sandbox.run(&format!("patches scan.ply {TINY} --device {gpu} --out x.npy"));
+    for device in ["cpu", gpu] {
+        sandbox.run(&format!(
+            "infer run --input x.npy --part whole --device {device} --out {}.npy",
+            &device[..3]
+        ));
+    }
+    assert_near(&sandbox.load(&format!("{}.npy", &gpu[..3])).1, &sandbox.load("cpu.npy").1, 1e-5);
+    let scores = ["cpu", gpu].map(|device| {
+        number(&sandbox.run(&format!("evaluate run --data x.npy --device {device}"))["loss"]) as f32
+    });
+    assert_near(&scores[..1], &scores[1..], 1e-5);
+    assert!(
+        number(
+            &sandbox.run(&format!("describe run scan.ply --out described --keypoints 9 --device {gpu}"))["peak_device_bytes"]
+        ) > 0.0
+    );
+    let bench = sandbox.run(&format!("bench {TINY} --device {gpu} --strategies fused --chunks 2 --runs 1"));
+    assert!(
+        number(&bench["rows"][0]["error"]) < 1e-2 && number(&bench["rows"][0]["launches"]) > 0.0,
+        "{bench}"
+    );
+}
+
+#[test]
+fn the_array_commands_give_the_cpus_results() {
+    let sandbox = Sandbox::new();
+    let sparse: Vec<_> = noise(0, 2 * 35 * 9 * 11).iter().map(|&draw| f32::from(draw > 0.9)).collect();
+    sandbox.save("mask.npy", "|u1F", &[2, 35, 9, 11], &sparse);
+    sandbox.save("maps.npy", "<f4", &[2, 35, 9, 11], &noise(1, sparse.len()));
+    let [expected, found] = ["cpu", &GPU].map(|device| {
+        sandbox.run(&format!("window-count mask.npy --window 4x3 --out counts.npy --device {device}"));
+        sandbox
+            .run(&format!("max maps.npy --mask mask.npy --out max.npy --argmax which.npy --device {device}"));
+        (sandbox.load::<i64>("counts.npy"), sandbox.load::<f32>("max.npy"), sandbox.load::<i64>("which.npy"))
+    });
+    assert!(found == expected);
+    sandbox.save("wide.npy", "<f8", &[2, 2], &[0.0; 4]);
+    sandbox.refused(&format!("max wide.npy --out max.npy --device {}", *GPU), &["f64", "--device cpu"]);
+}
