@@ -64,6 +64,11 @@ impl Error {
         move |source| Self::Write { path: path.into(), source }
     }
 
+    /// Whether every rank of a run stops with this, at the same point.
+    pub(crate) fn is_of_all_ranks(&self) -> bool {
+        matches!(self, Self::Stopped { cause, .. } if matches!(**cause, Self::Interrupted | Self::NotFinite { .. }))
+    }
+
     pub(crate) fn exit_status(&self) -> u8 {
         match self {
             Self::Usage(_)

@@ -25,6 +25,7 @@ mod interrupt;
 mod picture;
 mod plot;
 mod random;
+mod ranks;
 mod samples;
 mod settings;
 mod size;

@@ -8,6 +8,8 @@
 //! 3. For each call, last to first: run all chunks up to its input z, and back-propagate
 //!    Σ (a·z + b·(z − μ)²) / count with μ held constant. This adds to the parameters' gradients, and to
 //!    a and b of earlier calls.
+//!
+//! Another rank is just more chunks: each sum is joined with the others' just before it is used.
 
 use std::ops::Range;
 
@@ -16,7 +18,7 @@ use burn::tensor::Tensor;
 
 use super::norm::Statistics;
 use super::pass::{self, Flow, Goal, Pass};
-use super::sums::{MomentSums, Sum};
+use super::sums::{self, MomentSums, Sum};
 use super::{Error, Outcome, ParameterGradients, Split};
 
 #[derive(Clone, Copy)]
@@ -66,16 +68,21 @@ impl Engine {
         };
         let parts = self.split.chunks().map(of_chunk).collect::<Result<Vec<_>, _>>()?;
         let rows: Vec<_> = parts.iter().map(|part| part.dims()[0]).collect();
-        let all = Tensor::cat(parts, 0).autodiff().require_grad();
+        let (all, first) = self.split.gather(Tensor::cat(parts, 0));
+        let all = all.autodiff().require_grad();
         let (loss, mut gradients) = (loss(all.clone()), ParameterGradients::zeros(model));
         let mut found = loss.backward();
-        gradients.add(model, &mut found);
+        // Every rank has all of the loss, and its own parameters count once.
+        if self.split.share.rank == 0 {
+            gradients.add(model, &mut found);
+        }
         let slopes = all
             .grad_remove(&mut found)
             .unwrap_or_else(|| all.zeros_like().without_autodiff())
+            .narrow(0, first, rows.iter().sum())
             .split_with_sizes(rows, 0);
         let outcome = self.differentiate(model, &statistics, gradients, |model, samples, pass| {
-            let slope = slopes[samples.start / self.split.chunk].clone();
+            let slope = slopes[self.split.place(samples.start)].clone();
             Ok((outputs(model, samples, pass)? * slope).sum())
         })?;
         Ok(Outcome { loss: total(loss)?, ..outcome })
@@ -93,7 +100,7 @@ impl Engine {
     ) -> Result<Vec<Statistics>, Error> {
         let mut statistics = Vec::new();
         for call in 0..self.norm_calls {
-            let mut sums = MomentSums::default();
+            let mut sums = MomentSums::new(self.split);
             for samples in self.split.chunks() {
                 let pass = &mut self.pass(Goal::StopAt(call), &statistics, &samples);
                 let (norm, moments) = pass::stopped(run(model, samples, pass))?;
@@ -137,8 +144,9 @@ impl Engine {
             observations = pass.observations;
         }
         for call in (0..statistics.len()).rev() {
-            let device = statistics[call].mean.device();
-            let found = adjoints.pop().expect("one for each call").map(|sum| sum.tensor(&device));
+            let mut both = adjoints.pop().expect("one for each call");
+            sums::join(self.split, &mut both);
+            let found = both.map(|sum| sum.tensor(&statistics[call].mean.device()));
             // Nothing before the call is trained, or its output never reaches the loss.
             let [Some(of_mean), Some(of_variance)] = found else { continue };
             for samples in self.split.chunks() {
@@ -151,6 +159,7 @@ impl Engine {
                 );
             }
         }
+        gradients.join(self.split, &mut loss);
         Ok(Outcome { loss: loss.values()[0], gradients, observations })
     }
 }
@@ -173,5 +182,6 @@ pub(crate) fn evaluate<M: Module>(
     mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
 ) -> Result<f64, Error> {
     let model = model.valid();
-    split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).and_then(total)).sum()
+    let own = split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).and_then(total));
+    own.sum::<Result<_, _>>().map(|own| split.total(own))
 }

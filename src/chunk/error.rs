@@ -7,6 +7,14 @@ use crate::size::Bytes;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// A launcher started several copies, which cannot work together.
+    #[error("{0}")]
+    NotJoined(String),
+    /// The first rank that differs from rank 0.
+    #[error(
+        "rank {0} has other weights or another batch than rank 0; start from Ranks::broadcast, and take the same steps"
+    )]
+    RanksDiffer(usize),
     /// [`Chunks::fit`](super::Chunks::fit) was given a model on a GPU.
     #[error(
         "Chunks::fit measures the host's memory, and this model is on a GPU; choose its chunk with Chunks::new"

@@ -6,12 +6,15 @@ use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{Gradients, Tensor};
 
-use super::sums::Sum;
+use super::Split;
+use super::sums::{self, Sum};
 
 /// The gradient of every parameter that takes one, flattened.
 #[derive(Default)]
 pub(crate) struct ParameterGradients {
     sums: HashMap<ParamId, Sum>,
+    /// As the model lists them. Their ids differ between ranks.
+    order: Vec<ParamId>,
     /// Those that the loss depends on. The others' sums are zeros.
     reached: HashSet<ParamId>,
 }
@@ -31,6 +34,16 @@ impl ParameterGradients {
     pub(super) fn add_all(&mut self, other: Self) {
         self.sums.iter_mut().for_each(|(id, sum)| sum.add_sum(&other.sums[id]));
         self.reached.extend(other.reached);
+    }
+
+    /// From this rank's, and its `loss`, to those of the whole batch.
+    pub(super) fn join(&mut self, split: Split, loss: &mut Sum) {
+        let mut reached = Sum::Host(self.order.iter().map(|id| self.reached.contains(id).into()).collect());
+        let mut by_id: HashMap<_, _> = self.sums.iter_mut().collect();
+        sums::join(split, self.order.iter().filter_map(|id| by_id.remove(id)).chain([loss, &mut reached]));
+        let ranks = reached.values();
+        self.reached =
+            self.order.iter().zip(&*ranks).filter(|(_, ranks)| **ranks > 0.0).map(|(id, _)| *id).collect();
     }
 
     pub(crate) fn of(&self, id: ParamId) -> Option<&Sum> {
@@ -84,6 +97,9 @@ struct Collector<'a> {
 impl ModuleVisitor for Collector<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if param.is_require_grad() {
+            if !self.sums.sums.contains_key(&param.id) {
+                self.sums.order.push(param.id);
+            }
             let zeros = || Sum::zeros(param.shape().num_elements(), &param.device());
             let sum = self.sums.sums.entry(param.id).or_insert_with(zeros);
             // Removing it counts a shared parameter once.

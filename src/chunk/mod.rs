@@ -40,6 +40,7 @@ mod gradients;
 mod norm;
 mod outcome;
 mod pass;
+mod ranks;
 pub(crate) mod rehearsal;
 mod split;
 mod sums;
@@ -61,6 +62,7 @@ pub use norm::BatchNorm;
 pub(crate) use norm::Moments;
 pub use outcome::Outcome;
 pub use pass::{Flow, Pass, Stop};
+pub use ranks::Ranks;
 pub(crate) use split::Split;
 pub(crate) use sums::Sum;
 
@@ -106,7 +108,18 @@ impl Chunks {
     pub fn with_samples(self, samples: usize) -> Self {
         // A single pass may take more memory than a chunk of its length.
         let is_whole = self.split.is_whole && samples <= self.split.chunk;
-        Self { split: Split { is_whole, ..Self::new(samples, self.split.chunk).split }, ..self }
+        Self {
+            split: Split { is_whole, share: self.split.share, ..Self::new(samples, self.split.chunk).split },
+            ..self
+        }
+    }
+
+    /// The same batch, of which each rank runs its own share. Every rank gets the whole batch's outcome.
+    ///
+    /// The checks of a step still run the batch's first two samples on every rank.
+    #[must_use]
+    pub fn across(self, ranks: &Ranks) -> Self {
+        Self { split: self.split.shared(ranks.0), ..self }
     }
 
     /// The most samples at a time.
@@ -167,6 +180,9 @@ impl Chunks {
         let norm_calls = self.norm_calls.map_or_else(|| check::norm_calls(model, run), Ok)?;
         if self.norm_calls.is_none() && !self.split.is_whole && self.chunk() > 1 {
             check::independence(model, run)?;
+        }
+        if self.norm_calls.is_none() && !self.split.share.is_alone() {
+            ranks::check_agreement(model, self.split.samples)?;
         }
         let seed = self.seed.unwrap_or_else(|| STEPS.fetch_add(1, Ordering::Relaxed));
         Ok(Engine { split: self.split, norm_calls, seed })

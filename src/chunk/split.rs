@@ -2,6 +2,10 @@
 
 use std::ops::Range;
 
+use burn::tensor::{Tensor, TensorData};
+
+use crate::ranks::{self, Share};
+
 /// Chunks count units: the depth slices of grids, and whole samples of any other kind.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split {
@@ -12,20 +16,87 @@ pub(crate) struct Split {
     pub(crate) chunk: usize,
     /// Whether every batch of the run is one chunk.
     pub(crate) is_whole: bool,
+    /// The other ranks take the other units.
+    pub(crate) share: Share,
 }
 
 impl Split {
     pub(crate) fn by_samples(samples: usize, chunk: usize) -> Self {
-        Self { samples, slices: 1, chunk, is_whole: chunk >= samples }
+        Self::new(samples, 1, chunk, chunk >= samples)
     }
 
-    /// Each is a slab of one sample, or whole samples.
+    pub(crate) fn new(samples: usize, slices: usize, chunk: usize, is_whole: bool) -> Self {
+        Self { samples, slices, chunk, is_whole, share: Share::ALONE }
+    }
+
+    /// Among several ranks no chunk is the whole batch.
+    pub(crate) fn shared(self, share: Share) -> Self {
+        Self { share, is_whole: self.is_whole && share.is_alone(), ..self }
+    }
+
+    /// A rank that has no units runs the first all the same, which tells it the shapes of what is summed.
+    pub(crate) fn is_idle(self) -> bool {
+        self.share.of(self.samples * self.slices).is_empty()
+    }
+
+    fn own(self) -> Range<usize> {
+        if self.is_idle() { 0..1 } else { self.share.of(self.samples * self.slices) }
+    }
+
+    /// This rank's. Each is a slab of one sample, or whole samples.
     pub(crate) fn chunks(self) -> impl Iterator<Item = Range<usize>> {
-        let cut = |units: Range<usize>, step: usize| {
-            units.clone().step_by(step).map(move |first| first..units.end.min(first + step))
+        let own = self.own();
+        let from = move |first: usize| {
+            let most = self.chunk.min(own.end - first);
+            let len = match first % self.slices {
+                0 if most >= self.slices => most - most % self.slices,
+                done => most.min(self.slices - done),
+            };
+            (len > 0).then(|| first..first + len)
         };
-        cut(0..self.samples * self.slices, self.whole_samples() * self.slices)
-            .flat_map(move |samples| cut(samples, self.chunk))
+        std::iter::successors(from(own.start), move |chunk| from(chunk.end))
+    }
+
+    /// The place among [`chunks`](Self::chunks) of the one that starts at `sample`, if they are of whole samples.
+    pub(crate) fn place(self, sample: usize) -> usize {
+        sample.saturating_sub(self.own().start) / self.chunk
+    }
+
+    /// Replaces each of this rank's sums by that of the whole batch.
+    pub(crate) fn join<'a>(self, sums: impl IntoIterator<Item = &'a mut [f64]>) {
+        if !self.share.is_alone() {
+            let mut sums: Vec<_> = sums.into_iter().collect();
+            sums.iter_mut().filter(|_| self.is_idle()).for_each(|values| values.fill(0.0));
+            ranks::sum(sums);
+        }
+    }
+
+    /// As [`join`](Self::join), for one number.
+    pub(crate) fn total(self, mut own: f64) -> f64 {
+        self.join([std::slice::from_mut(&mut own)]);
+        own
+    }
+
+    /// The rows of all ranks, in order, from this one's. Returns where its own start too.
+    pub(crate) fn gather<const D: usize>(self, own: Tensor<D>) -> (Tensor<D>, usize) {
+        if self.share.is_alone() {
+            return (own, 0);
+        }
+        let (mut shape, device) = (own.dims(), own.device());
+        let rows = ranks::gather(if self.is_idle() { 0.0 } else { shape[0] as f64 });
+        let first = if self.is_idle() { 0 } else { rows[..self.share.rank].iter().sum::<f64>() as usize };
+        let width: usize = shape[1..].iter().product();
+        shape[0] = rows.iter().sum::<f64>() as usize;
+        let mut all = vec![0.0; shape[0] * width];
+        all[first * width..].iter_mut().zip(own.into_data().iter()).for_each(|(place, value)| *place = value);
+        self.join([&mut all[..]]);
+        (
+            Tensor::from_data(
+                TensorData::new(all.into_iter().map(|value| value as f32).collect(), shape),
+                &device,
+            ),
+            first,
+        )
     }
 
     fn whole_samples(self) -> usize {
@@ -58,9 +129,10 @@ mod tests {
 
     proptest! {
         #[test]
-        fn chunks_cover_every_slice_once_and_in_order(samples in 1..6usize, slices in 1..9usize, chunk in 1..50usize) {
-            let (split, mut seen) = (Split { samples, slices, chunk, is_whole: false }, Vec::new());
-            for units in split.chunks() {
+        fn the_ranks_chunks_cover_every_slice_once_and_in_order(samples in 1..6usize, slices in 1..9usize, chunk in 1..50usize, ranks in 1..8usize) {
+            let (split, mut seen) = (Split::new(samples, slices, chunk, false), Vec::new());
+            let shares = (0..ranks).map(|rank| split.shared(Share { rank, ranks })).filter(|split| !split.is_idle());
+            for units in shares.flat_map(Split::chunks) {
                 prop_assert!(units.len() <= split.largest_chunk().len().min(chunk));
                 let (samples, own) = split.locate(units);
                 seen.extend(samples.flat_map(|sample| own.clone().map(move |slice| sample * slices + slice)));

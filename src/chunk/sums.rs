@@ -3,8 +3,8 @@
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use super::Error;
 use super::norm::{Moments, Statistics};
+use super::{Error, Split};
 #[cfg(feature = "gpu")]
 use crate::ops::gpu::update::add_compensated;
 use crate::ops::is_on_gpu;
@@ -83,6 +83,27 @@ impl Sum {
     }
 }
 
+/// Replaces each of this rank's sums by that of the whole batch. One on a GPU goes through the host.
+pub(super) fn join<'a>(split: Split, sums: impl IntoIterator<Item = &'a mut Sum>) {
+    if split.share.is_alone() {
+        return;
+    }
+    let take = |sum: &'a mut Sum| match sum {
+        Sum::Host(values) => (std::mem::take(values), sum),
+        _ => (sum.values().into_owned(), sum),
+    };
+    let mut all: Vec<_> = sums.into_iter().map(take).collect();
+    split.join(all.iter_mut().map(|(values, _)| &mut values[..]));
+    for (values, sum) in all {
+        match sum {
+            Sum::Empty => {}
+            Sum::Host(own) => *own = values,
+            #[cfg(feature = "gpu")]
+            Sum::Gpu(own) => **own = [narrowed(&values, &own[0].device()), own[0].zeros_like()],
+        }
+    }
+}
+
 fn narrowed(values: &[f64], device: &Device) -> Tensor<1> {
     Tensor::from_data(
         TensorData::new(values.iter().map(|&value| value as f32).collect(), [values.len()]),
@@ -91,17 +112,21 @@ fn narrowed(values: &[f64], device: &Device) -> Tensor<1> {
 }
 
 /// The count, sum and sum of squares of each channel.
-#[derive(Default)]
 pub(super) struct MomentSums {
+    split: Split,
     count: usize,
     sums: [Sum; 2],
-    /// On a GPU the sums are about the first chunk's mean. In f64, the squares of f32 values do not cancel.
+    /// On a GPU that has the whole batch, the sums are about the first chunk's mean. In f64, the squares of f32 values do not cancel.
     centre: Option<Tensor<1>>,
     /// The norm, and where it lives.
     owner: Option<(ParamId, Device)>,
 }
 
 impl MomentSums {
+    pub(super) fn new(split: Split) -> Self {
+        Self { split, count: 0, sums: Default::default(), centre: None, owner: None }
+    }
+
     pub(super) fn add(&mut self, norm: ParamId, chunk: Moments) -> Result<(), Error> {
         let (owner, device) =
             self.owner.get_or_insert_with(|| (norm, chunk.mean.device().without_autodiff()));
@@ -110,7 +135,7 @@ impl MomentSums {
         }
         self.count += chunk.count;
         let (count, [first, second]) = (chunk.count as f64, &mut self.sums);
-        if is_on_gpu(device) {
+        if is_on_gpu(device) && self.split.share.is_alone() {
             let gap = chunk.mean.clone() - self.centre.get_or_insert(chunk.mean).clone();
             first.add(gap.clone() * count);
             second.add(chunk.squares + gap.square() * count);
@@ -128,8 +153,10 @@ impl MomentSums {
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Statistics {
-        let ((norm, device), count) = (self.owner.expect("a batch has a chunk"), self.count);
+    pub(super) fn finish(mut self) -> Statistics {
+        let mut count = Sum::Host(vec![self.count as f64]);
+        join(self.split, self.sums.iter_mut().chain([&mut count]));
+        let ((norm, device), count) = (self.owner.expect("a batch has a chunk"), count.values()[0] as usize);
         let (mean, variance) = match self.centre {
             Some(centre) => {
                 let [gap, square] =

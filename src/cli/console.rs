@@ -61,7 +61,7 @@ struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("leanburn")
+        metadata.target().starts_with("leanburn") && crate::ranks::world().share.rank == 0
     }
 
     fn log(&self, record: &Record) {

@@ -13,19 +13,23 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::device;
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
 use crate::tasks::{
     bench, describe, evaluate, export, infer, info, init, patches, register, sample, segment, summary,
 };
 use crate::train::{Launch, RunConfig, schema};
+use crate::{device, ranks};
+
+/// Most errors are those of every rank. The others wait so long for the first to report one and end the job.
+const FIRST_RANKS_TURN: Duration = Duration::from_secs(2);
 
 /// Runs `leanburn` with these arguments, the program's name first.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -46,25 +50,51 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         }
         Err(usage) => usage.exit(),
     };
-    // A closed pipe is the reader's choice, and no failure of the command.
-    let print = |text: &dyn std::fmt::Display| drop(writeln!(std::io::stdout(), "{text}"));
-    match outcome {
+    let rank = ranks::world().share.rank;
+    let status = match outcome {
         Ok(reply) => {
-            print(if as_json { &reply.json } else { &reply.text });
-            ExitCode::SUCCESS
+            reply.iter().for_each(|reply| print(if as_json { &reply.json } else { &reply.text }));
+            0
+        }
+        Err(error) if error.is_of_all_ranks() => {
+            if rank == 0 {
+                report(&error, as_json)
+            } else {
+                error.exit_status()
+            }
         }
         Err(error) => {
-            console::say(&format!("error: {error}"));
-            match &error {
-                _ if !as_json => {}
-                Error::Budget { needed, .. } => {
-                    print(&json!({ "error": error.to_string(), "needed_bytes": needed }))
-                }
-                _ => print(&json!({ "error": error.to_string() })),
+            if rank > 0 {
+                std::thread::sleep(FIRST_RANKS_TURN);
             }
-            ExitCode::from(error.exit_status())
+            // The other ranks may be waiting for this one.
+            let status = report(&error, as_json);
+            ranks::abort(status);
+            status
         }
+    };
+    ranks::leave();
+    ExitCode::from(status)
+}
+
+/// A closed pipe is the reader's choice, and no failure of the command.
+fn print(text: &dyn std::fmt::Display) {
+    drop(writeln!(std::io::stdout(), "{text}"));
+}
+
+/// Returns the exit status.
+fn report(error: &Error, as_json: bool) -> u8 {
+    let message = match ranks::world().share.rank {
+        0 => error.to_string(),
+        rank => format!("rank {rank}: {error}"),
+    };
+    console::say(&format!("error: {message}"));
+    match error {
+        _ if !as_json => {}
+        Error::Budget { needed, .. } => print(&json!({ "error": message, "needed_bytes": needed })),
+        _ => print(&json!({ "error": message })),
     }
+    error.exit_status()
 }
 
 struct Reply {
@@ -83,12 +113,14 @@ impl Reply {
     }
 }
 
-fn execute(command: Command) -> Result<Reply> {
+/// Of the ranks of a run, only the first has a reply.
+fn execute(command: Command) -> Result<Option<Reply>> {
     Isa::requested().map_err(Error::Usage)?;
-    match command {
+    let reply = match command {
         Command::Train { config, overrides, resume, overwrite, stop_after } => {
             let launch = Launch { config, overrides: overrides.read()?, resume, overwrite, stop_after };
-            Reply::new(launch.train(&mut console::Progress::default())?, text::training)
+            let Some(report) = launch.train(&mut console::Progress::default())? else { return Ok(None) };
+            Reply::new(report, text::training)
         }
         Command::Export { model, out, part, dtype } => {
             Reply::new(export::export(&model.read()?, part, dtype, &out)?, text::exported)
@@ -175,5 +207,6 @@ fn execute(command: Command) -> Result<Reply> {
                 text::array,
             )
         }
-    }
+    };
+    reply.map(Some)
 }

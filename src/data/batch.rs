@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::memory::ledger::{Block, Kind, Ledger};
 use crate::memory::plan::Plan;
 use crate::memory::tape::Value;
+use crate::ranks::Share;
 use crate::size::FLOAT;
 
 pub(crate) struct Batch<'a> {
@@ -41,8 +42,7 @@ impl<'a> Batch<'a> {
         plan: &Plan,
         device: &Device,
     ) -> Self {
-        let split =
-            Split { samples, slices, chunk: plan.chunk, is_whole: plan.chunk >= source.batch() * slices };
+        let split = Split::new(samples, slices, plan.chunk, plan.chunk >= source.batch() * slices);
         Self { source, device: device.clone(), split, kept: vec![None; plan.kept_chunks] }
     }
 
@@ -50,6 +50,10 @@ impl<'a> Batch<'a> {
     pub(crate) fn like<'b>(&self, source: &'b dyn Source) -> Batch<'b> {
         let split = Split::by_samples(source.batch(), self.split.chunk);
         Batch { source, device: self.device.clone(), split, kept: Vec::new() }
+    }
+
+    pub(crate) fn shared(self, share: Share) -> Self {
+        Self { split: self.split.shared(share), ..self }
     }
 
     /// Only the first `samples`.
@@ -89,7 +93,7 @@ impl<'a> Batch<'a> {
     /// Only a plan for whole samples keeps any.
     pub(crate) fn flat(&mut self, piece: Piece) -> Result<Tensor<1>> {
         crate::interrupt::check()?;
-        let slot = self.kept.get_mut(piece.samples.start / self.split.chunk).filter(|_| piece.array == 0);
+        let slot = self.kept.get_mut(self.split.place(piece.samples.start)).filter(|_| piece.array == 0);
         if let Some(Some(kept)) = slot {
             return Ok(kept.clone());
         }

@@ -18,7 +18,7 @@ pub(crate) struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub(super) fn of(files: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn of(files: &[PathBuf]) -> Result<Self> {
         let mut hasher = crc32fast::Hasher::new();
         // A file that cannot be read is the source's to refuse or to skip.
         let lengths = files

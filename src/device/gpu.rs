@@ -74,6 +74,11 @@ pub(super) fn facts(runtime: Runtime, index: usize) -> Option<Facts> {
     })
 }
 
+/// None of them is opened.
+pub(super) fn cards(runtime: Runtime) -> usize {
+    (0..).take_while(|&index| found(runtime, index, |found| !found.is_software) == Some(true)).count()
+}
+
 pub(super) fn device(runtime: Runtime, index: usize) -> Device {
     let device = found(runtime, index, |found| found.device.clone());
     Device::new(DispatchDevice::Cube(device.expect("reading the config has checked that it is here")))

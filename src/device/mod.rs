@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::error::Result;
 use crate::memory::process;
+use crate::ranks;
 use crate::settings::Settings;
 
 /// The `device` key.
@@ -73,6 +74,10 @@ impl Processor {
                     install_command(runtime.name())
                 )
             }
+            // Without a number, the ranks on a machine take its cards in turn.
+            Some(first @ Self::Gpu(runtime, _)) if !text.contains(':') && first.facts().is_some() => {
+                return Ok(Self::Gpu(runtime, ranks::world().local.rank % first.siblings()));
+            }
             Some(found) if found.facts().is_some() => return Ok(found),
             Some(_) => "is not on this machine; check its driver, or choose another".into(),
             None => "is no device; expected cpu, cuda, cuda:N, wgpu or wgpu:N".into(),
@@ -93,6 +98,15 @@ impl Processor {
 
     pub(crate) fn is_gpu(self) -> bool {
         self != Self::Cpu
+    }
+
+    /// How many cards there are of its runtime, and at least 1.
+    pub(crate) fn siblings(self) -> usize {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu(runtime, _) => gpu::cards(runtime).max(1),
+            _ => 1,
+        }
     }
 
     /// `None` if it is not here.

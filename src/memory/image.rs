@@ -85,13 +85,15 @@ fn tables() -> Option<Vec<Range<usize>>> {
 static IMAGE: LazyLock<Option<Vec<Range<usize>>>> =
     LazyLock::new(|| read_to_string("/proc/self/maps").ok().map(|maps| mapped_files(&maps)));
 
-/// The addresses of the readable ones.
+/// The addresses of the readable ones. Memory that is shared with other processes is no code.
 fn mapped_files(maps: &str) -> Vec<Range<usize>> {
     let addresses = |line: &str| {
         let [range, permissions, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return None;
         };
-        let (start, end) = range.split_once('-').filter(|_| permissions.starts_with('r') && inode != "0")?;
+        let (start, end) = range
+            .split_once('-')
+            .filter(|_| permissions.starts_with('r') && permissions.ends_with('p') && inode != "0")?;
         Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
     };
     maps.lines().filter_map(addresses).collect()

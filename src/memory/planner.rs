@@ -7,6 +7,7 @@ use super::plan::{MemoryConfig, Plan, Strategy};
 use super::process;
 use crate::device::Processor;
 use crate::error::{Error, Result};
+use crate::ranks::{self, World};
 use crate::size::{Bytes, MIB};
 
 /// A GPU prefers so many times the CPU's chunk, to fill the card with each launch.
@@ -42,7 +43,7 @@ impl Pace {
 
 /// Work that can be planned.
 pub(crate) trait Job {
-    /// What chunks count, in a whole batch.
+    /// What chunks count, in a whole batch or in one rank's share of it.
     fn units(&self) -> usize;
     fn pace(&self, strategy: Strategy) -> Pace;
     /// The norm calls that make a chunked step go over its batch again.
@@ -83,20 +84,28 @@ impl Request {
         threads: Option<usize>,
         device: Processor,
     ) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let World { local, sharing_cores, .. } = ranks::world();
+        let cores = (std::thread::available_parallelism().map_or(1, usize::from) / sharing_cores).max(1);
+        let host_available = process::available().map(|all| all / local.ranks);
         let Some(facts) = device.facts().filter(|_| device.is_gpu()) else {
             // On the CPU both bound the RSS.
             memory.budget = memory.budget.into_iter().chain(memory.host_budget).min();
-            return Self { memory, threads, cores, available: process::available(), gpu: None };
+            return Self { memory, threads, cores, available: host_available, gpu: None };
         };
         if facts.free_bytes.or(memory.budget).is_none() {
             log::warn!("{device} does not say how much memory it has free; set memory.budget");
         }
         let [largest_buffer, host_available] =
-            [facts.largest_buffer_bytes, process::available()].map(|most| most.unwrap_or(usize::MAX));
+            [facts.largest_buffer_bytes, host_available].map(|most| most.unwrap_or(usize::MAX));
         let gpu = Some(Gpu { device, largest_buffer, host_available, is_software: facts.is_software });
         // Threads only prepare data there, and cost the device nothing.
-        Self { memory, threads: threads.or(Some(cores)), cores, available: facts.free_bytes, gpu }
+        Self {
+            memory,
+            threads: threads.or(Some(cores)),
+            cores,
+            available: facts.free_bytes.map(|all| all / local.ranks.div_ceil(device.siblings())),
+            gpu,
+        }
     }
 
     /// Why the plan cannot run beside a GPU, whose own memory is not considered. It may take a `share` of what the host has free.

@@ -26,6 +26,21 @@ pub(crate) fn rss() -> Option<usize> {
     field("/proc/self/status", "VmRSS:").map(|size| size * KIB)
 }
 
+/// The part of the RSS that is no file's.
+pub(crate) fn anonymous_bytes() -> usize {
+    field("/proc/self/status", "RssAnon:").unwrap_or(0) * KIB
+}
+
+pub(crate) fn machine_name() -> String {
+    read_to_string("/proc/sys/kernel/hostname").unwrap_or_default()
+}
+
+/// As the kernel lists them.
+pub(crate) fn allowed_cores() -> String {
+    let status = read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap_or_default().into()
+}
+
 /// The RSS without the freed pages that the allocator will hand out again. Elsewhere, an estimate.
 pub(crate) fn held() -> usize {
     #[cfg(target_os = "linux")]
@@ -42,7 +57,11 @@ pub(crate) fn peak_rss() -> Option<usize> {
 
 /// What the process takes before any tensor: its code, small allocations and threads.
 pub(crate) fn floor(threads: usize, busy: usize) -> usize {
-    super::image::bytes() + SMALL_CHANGE + threads * PER_THREAD + busy * PER_BUSY_THREAD
+    super::image::bytes()
+        + crate::ranks::world().bytes
+        + SMALL_CHANGE
+        + threads * PER_THREAD
+        + busy * PER_BUSY_THREAD
 }
 
 /// As [`floor`] beside a GPU, whose driver is as large as it is. It is first asked once the device is open.

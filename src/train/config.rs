@@ -1,5 +1,7 @@
 //! A run's settings: each component's own, assembled.
 
+use std::collections::BTreeMap;
+
 use burn::tensor::Device;
 use serde::Serialize;
 
@@ -10,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::memory::plan::{MOST_SAMPLES, MemoryConfig, Plan};
 use crate::memory::planner::Request;
 use crate::models::{ModelConfig, Work};
+use crate::ranks::{self, Share};
 use crate::settings::Settings;
 use crate::size::grouped;
 
@@ -30,6 +33,9 @@ pub(crate) struct RunConfig {
     pub(crate) memory: MemoryConfig,
     pub(crate) optimizer: OptimizerConfig,
     pub(crate) train: TrainConfig,
+    /// Of each batch, this process's.
+    #[serde(skip)]
+    pub(crate) share: Share,
 }
 
 /// `[train]`.
@@ -126,6 +132,7 @@ impl RunConfig {
             memory: MemoryConfig::read(settings)?,
             optimizer: OptimizerConfig::read(settings)?,
             train: TrainConfig::read(settings)?,
+            share: ranks::world().share,
         })
     }
 
@@ -194,7 +201,18 @@ impl RunConfig {
         plan: &Plan,
     ) -> Result<Batch<'a>> {
         let slices = self.model.architecture.slices(source.sample_shape());
-        Batch::begin(source, step, slices, plan, &self.device())
+        Batch::begin(source, step, slices, plan, &self.device()).map(|batch| batch.shared(self.share))
+    }
+
+    /// Every setting that has a value.
+    pub(super) fn keys(&self) -> BTreeMap<String, toml::Value> {
+        let flat = |(name, value): (String, toml::Value)| match value {
+            toml::Value::Table(section) => {
+                section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+            }
+            value => vec![(name, value)],
+        };
+        toml::Table::try_from(self).into_iter().flatten().flat_map(flat).collect()
     }
 
     /// As TOML that repeats the run from any folder: with the plan's choices, and absolute paths.

@@ -7,6 +7,7 @@ use super::run_folder::{self, CONFIG_FILE};
 use super::{Destination, Report, RunConfig, Start, Training, Watcher, Workload, presets};
 use crate::error::{Error, Result};
 use crate::models::Work;
+use crate::ranks;
 use crate::settings::Settings;
 
 pub(crate) struct Launch {
@@ -20,14 +21,16 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// Plans the run, checks all its inputs, and only then writes to the run folder.
-    pub(crate) fn train(self, watcher: &mut dyn Watcher) -> Result<Report> {
+    /// Plans the run, checks all its inputs, and only then writes to the run folder. Only the first rank has a report.
+    pub(crate) fn train(self, watcher: &mut dyn Watcher) -> Result<Option<Report>> {
+        let is_first = ranks::join()?.share.rank == 0;
         let file = self.config.as_deref().map(presets::settings).transpose()?;
         let mut settings = file.clone().unwrap_or_default();
         settings.overlay(self.overrides.clone());
         let out = settings.clone().path("train.out")?;
-        let resumed = self.resumed_folder(out.as_deref())?;
-        let (config, start) = match resumed.as_deref().map(Resumption::find).transpose()?.flatten() {
+        let resumed = if is_first { self.resumed_folder(out.as_deref())? } else { None };
+        let found = resumed.as_deref().map(Resumption::find).transpose()?.flatten();
+        let (config, start) = match Resumption::of_first_rank(found)? {
             Some(resumption) => {
                 // The run's own config is read as such, however it is named.
                 let file = file.filter(|_| !self.own_run().is_some_and(|own| resumption.is_at(&own)));
@@ -44,7 +47,8 @@ impl Launch {
                     }
                     None => Destination::NextFree { name: self.name() },
                 };
-                destination.check()?;
+                let destination = is_first.then_some(destination);
+                destination.iter().try_for_each(Destination::check)?;
                 (config, Start::New(destination))
             }
         };

@@ -1,10 +1,12 @@
 //! The trainer: its config, its loop, and the folder that it fills.
 
+mod agreement;
 mod checkpoint;
 mod config;
 mod curve;
 mod fitted;
 mod journal;
+mod keeper;
 mod launch;
 mod optimizer;
 pub(crate) mod presets;

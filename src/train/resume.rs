@@ -11,11 +11,14 @@ use crate::error::{Error, Result};
 use crate::formats::weights::WeightsFile;
 use crate::memory::plan::{MemoryConfig, Plan};
 use crate::memory::planner::Request;
+use crate::ranks;
 use crate::settings::Settings;
 use crate::size::counted;
 
 pub(crate) struct Resumption {
-    pub(super) folder: RunFolder,
+    path: PathBuf,
+    /// Only the first rank has it.
+    pub(super) folder: Option<RunFolder>,
     /// A checkpoint, or the weights of a folder of format 1, which has none.
     pub(super) file: PathBuf,
     pub(super) position: Position,
@@ -46,17 +49,34 @@ impl Resumption {
             }
         };
         let saved = Settings::from_text(&file, &position.config)?;
-        Ok(Some(Self { folder, file, position, saved }))
+        Ok(Some(Self { path: path.into(), folder: Some(folder), file, position, saved }))
+    }
+
+    /// What the first rank `found`, for every rank. The others read its checkpoint, and write nothing.
+    pub(super) fn of_first_rank(found: Option<Self>) -> Result<Option<Self>> {
+        if ranks::world().share.is_alone() {
+            return Ok(found);
+        }
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let told = ranks::broadcast(
+            0,
+            found.as_ref().map(|found| (text(&found.path), text(&found.file), found.position.clone())),
+        );
+        let follow = |(path, file, position): (String, String, Position)| {
+            let saved = Settings::from_text(Path::new(&file), &position.config)?;
+            Ok(Self { path: path.into(), folder: None, file: file.into(), position, saved })
+        };
+        found.map(Ok).or(told.map(follow)).transpose()
     }
 
     pub(super) fn is_at(&self, path: &Path) -> bool {
-        self.folder.path.canonicalize().ok() == path.canonicalize().ok()
+        self.path.canonicalize().ok() == path.canonicalize().ok()
     }
 
     /// From `file`, or else the run's own config, under `overrides`. Refuses what would make it another run.
     pub(super) fn config(&self, file: Option<Settings>, overrides: Settings) -> Result<RunConfig> {
         let own = || {
-            let path = self.folder.path.join(CONFIG_FILE);
+            let path = self.path.join(CONFIG_FILE);
             let own = if path.exists() { Settings::from_file(&path)? } else { self.saved.clone() };
             Ok::<_, Error>(own.without(&["memory.chunk", "threads"]))
         };
@@ -68,7 +88,7 @@ impl Resumption {
             true => RunConfig::read_fitted(settings.clone(), |_| Ok(Some(self.saved.clone())))?,
             false => config,
         };
-        let (before, now) = (keys(&saved), keys(&config));
+        let (before, now) = (saved.keys(), config.keys());
         let show = |keys: &BTreeMap<String, toml::Value>, key: &str| {
             keys.get(key).map_or("unset".into(), ToString::to_string)
         };
@@ -78,7 +98,7 @@ impl Resumption {
         changed.dedup();
         let has_other_state = saved.optimizer.buffers() != config.optimizer.buffers();
         if let Some(key) = changed.iter().find(|key| is_fixed(key, has_other_state)) {
-            let (before, now, run) = (show(&before, key), show(&now, key), self.folder.path.display());
+            let (before, now, run) = (show(&before, key), show(&now, key), self.path.display());
             let advice = format!(
                 "`train --resume {run}` takes the run's own settings, and model.weights starts a new run from it"
             );
@@ -126,7 +146,7 @@ impl Resumption {
             Some(saved) if saved != found => Err(Error::Usage(format!(
                 "data.path: {} was trained on {saved}, and cannot go on with {found}; \
                  name the same data, or start a new run from it with model.weights",
-                self.folder.path.display()
+                self.path.display()
             ))),
             _ => Ok(()),
         }
@@ -141,16 +161,6 @@ fn is_fixed(key: &str, has_other_state: bool) -> bool {
         "optimizer.amsgrad" | "optimizer.momentum" => has_other_state,
         _ => key.starts_with("model.") || key.starts_with("data."),
     }
-}
-
-fn keys(config: &RunConfig) -> BTreeMap<String, toml::Value> {
-    let flat = |(name, value): (String, toml::Value)| match value {
-        toml::Value::Table(section) => {
-            section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
-        }
-        value => vec![(name, value)],
-    };
-    toml::Table::try_from(config).into_iter().flatten().flat_map(flat).collect()
 }
 
 /// Its weights may be older than its last line of metrics. Every model has a norm that counts one batch a step.

@@ -6,22 +6,21 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::checkpoint::{self, Position};
-use super::journal::{self, Journal, StepRecord};
+use super::checkpoint::Position;
+use super::journal::{self, StepRecord};
+use super::keeper::Keeper;
 use super::resume::Resumption;
-use super::run_folder::{CONFIG_FILE, Destination, RunFolder, WEIGHTS_FILE};
 use super::validation::Validation;
-use super::{RunConfig, Session, Watcher, Workload};
+use super::{Destination, RunConfig, Session, Watcher, Workload, agreement};
 use crate::data::Source;
-use crate::device;
 use crate::error::{Error, Result};
-use crate::formats::weights::Note;
+use crate::interrupt::{self, Deferral};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::Job;
 use crate::memory::process;
-use crate::models::{Work, stored};
-use crate::plot::Figure;
+use crate::models::Work;
 use crate::size::{Bytes, counted};
+use crate::{device, ranks};
 
 #[derive(Serialize)]
 pub(crate) struct Report {
@@ -35,6 +34,7 @@ pub(crate) struct Report {
     pub(crate) strategy: Strategy,
     pub(crate) chunk: usize,
     pub(crate) threads: usize,
+    pub(crate) ranks: usize,
     pub(crate) seconds_per_step: f64,
     pub(crate) peak_rss_bytes: Option<usize>,
     pub(crate) predicted_peak_bytes: usize,
@@ -45,7 +45,8 @@ pub(crate) struct Report {
 }
 
 pub(crate) enum Start {
-    New(Destination),
+    /// Only the first rank has a destination.
+    New(Option<Destination>),
     Resumed(Box<Resumption>),
 }
 
@@ -60,34 +61,47 @@ pub(crate) struct Training<'a> {
 }
 
 impl<'a> Training<'a> {
-    pub(crate) fn run(self, watcher: &mut dyn Watcher) -> Result<Report> {
+    pub(crate) fn run(self, watcher: &mut dyn Watcher) -> Result<Option<Report>> {
         let (config, plan, stop_after) = (self.config, self.plan, self.stop_after);
         let workload =
             Workload::new(config, &*self.source, Work::Train).validating(self.validation.as_deref());
         let predicted_peak_bytes = workload.peak_bytes(&plan);
         let budget =
             config.memory.budget.map_or(String::new(), |budget| format!(" of a budget of {}", Bytes(budget)));
-        log::info!("plan: {plan}; predicted peak {}{budget}", Bytes(predicted_peak_bytes));
+        let each = if config.share.is_alone() {
+            String::new()
+        } else {
+            format!(" on each of {} ranks", config.share.ranks)
+        };
+        log::info!("plan: {plan}{each}; predicted peak {}{budget}", Bytes(predicted_peak_bytes));
         plan.run(|| {
             let is_resumed = matches!(self.start, Start::Resumed(_));
             let mut run = self.open()?;
             let (first, total_steps) = (run.position.step, run.session.steps);
             let last = stop_after.map_or(total_steps, |last| last.clamp(first, total_steps));
-            let (kind, steps, path) =
-                (config.model.kind, counted(total_steps, "step"), run.folder.path.display());
-            match is_resumed {
-                true => log::info!("resuming {kind} in {path} after step {first} of {total_steps}"),
-                false => log::info!("training {kind} for {steps} into {path}"),
+            if let Some(keeper) = &run.keeper {
+                let (kind, steps, path) =
+                    (config.model.kind, counted(total_steps, "step"), keeper.path().display());
+                match is_resumed {
+                    true => log::info!("resuming {kind} in {path} after step {first} of {total_steps}"),
+                    false => log::info!("training {kind} for {steps} into {path}"),
+                }
+                watcher.start(last, "step");
+                watcher.skip(first);
             }
-            watcher.start(last, "step");
-            watcher.skip(first);
-            run.until(last, watcher).map_err(|error| run.rescue(error))?;
+            if let Err(cause) = run.until(last, watcher) {
+                let kept =
+                    run.keeper.map(|mut keeper| keeper.rescue(&mut run.session, &run.position, &cause));
+                let kept = kept.unwrap_or("`--resume` goes on from the run's last checkpoint.".into());
+                return Err(Error::Stopped { cause: Box::new(cause), kept });
+            }
+            let Some(mut keeper) = run.keeper else { return Ok(None) };
             if let Some(best) = run.validation.and_then(|validation| validation.best) {
-                run.figures.insert("best_validation_loss".into(), best.loss.into());
-                run.figures.insert("best_step".into(), best.step.into());
+                keeper.figures.insert("best_validation_loss".into(), best.loss.into());
+                keeper.figures.insert("best_step".into(), best.step.into());
             }
-            let [first_loss, loss] = run.journal.losses.unwrap_or([f64::NAN; 2]);
-            Ok(Report {
+            let [first_loss, loss] = keeper.journal.losses.unwrap_or([f64::NAN; 2]);
+            Ok(Some(Report {
                 steps: last,
                 total_steps,
                 resumed_from: is_resumed.then_some(first),
@@ -96,16 +110,17 @@ impl<'a> Training<'a> {
                 strategy: plan.strategy,
                 chunk: plan.chunk,
                 threads: plan.threads,
-                seconds_per_step: run.journal.seconds_per_step(),
+                ranks: config.share.ranks,
+                seconds_per_step: keeper.journal.seconds_per_step(),
                 peak_rss_bytes: process::peak_rss(),
                 predicted_peak_bytes,
-                out: run.folder.path,
-                figures: run.figures,
-            })
+                out: keeper.path().into(),
+                figures: keeper.figures,
+            }))
         })
     }
 
-    /// Checks all inputs, and then makes the folder hold a checkpoint of where the run stands.
+    /// Checks all inputs, on all ranks, before the folder is changed.
     fn open(self) -> Result<Run<'a>> {
         let Self { config, source, plan, .. } = self;
         let (resolved, data) = (config.resolved(&plan)?, config.data.fingerprint()?);
@@ -117,32 +132,23 @@ impl<'a> Training<'a> {
         let mut session = Session::open(&origin, source, plan)?;
         let mut validation =
             self.validation.map(|source| Validation::open(config, source, &plan, data)).transpose()?;
+        agreement::check(&origin, data, self.stop_after)?;
         let (folder, position) = match self.start {
-            Start::New(destination) => (destination.claim()?, Position::start(resolved, Some(data))),
+            Start::New(destination) => {
+                (destination.map(|new| new.claim()).transpose()?, Position::start(resolved, Some(data)))
+            }
             Start::Resumed(resumption) => {
-                let Resumption { folder, file, mut position, .. } = *resumption;
+                let Resumption { folder, file, position, .. } = *resumption;
                 session.restore(&file, &position)?;
-                validation.iter_mut().for_each(|validation| validation.recall(&folder.path));
-                (position.config, position.data) = (resolved, Some(data));
-                (folder, position)
+                validation
+                    .iter_mut()
+                    .zip(&folder)
+                    .for_each(|(validation, folder)| validation.recall(&folder.path));
+                (folder, Position { config: resolved, data: Some(data), ..position })
             }
         };
-        let own = folder.path.join(WEIGHTS_FILE).canonicalize().ok();
-        if own.is_some() && config.model.weights.as_ref().and_then(|start| start.canonicalize().ok()) == own {
-            log::warn!(
-                "this run replaces the weights that it starts from, so its {CONFIG_FILE} will not repeat it"
-            );
-        }
-        folder.sweep();
-        let journal =
-            Journal::open(&folder, position.step - usize::from(position.record.is_some()), session.steps)?;
-        let saved = (position.step, Instant::now());
-        let mut run =
-            Run { config, session, validation, folder, journal, position, saved, figures: Map::new() };
-        if !checkpoint::exists(&run.folder.path) {
-            run.checkpoint()?;
-        }
-        run.folder.write_config(&run.position.config).map(|()| run)
+        let keeper = folder.map(|folder| Keeper::open(config, folder, &session, &position)).transpose()?;
+        Ok(Run { config, session, validation, position, keeper })
     }
 }
 
@@ -150,34 +156,34 @@ struct Run<'a> {
     config: &'a RunConfig,
     session: Session,
     validation: Option<Validation>,
-    folder: RunFolder,
-    journal: Journal,
     position: Position,
-    /// The latest checkpoint's step and time.
-    saved: (usize, Instant),
-    figures: Map<String, Value>,
+    keeper: Option<Keeper<'a>>,
 }
 
 impl Run<'_> {
     fn until(&mut self, last: usize, watcher: &mut dyn Watcher) -> Result<()> {
-        let train = &self.config.train;
+        // A rank that stopped in the middle of a step would leave the others waiting.
+        let _together = (!self.config.share.is_alone()).then(Deferral::begin);
         self.conclude_step()?;
+        if let Some(keeper) = self.keeper.as_mut().filter(|_| self.position.step == last) {
+            return keeper.keep(&mut self.session, &self.position, last);
+        }
         for step in self.position.step + 1..=last {
             let status = self.step(step)?;
             self.conclude_step()?;
-            watcher.advance(step, &status);
-            if step < last && step % train.save_every == 0 {
-                self.save().and_then(|()| self.draw())?;
-            } else if self.saved.1.elapsed().as_secs_f64() > 60.0 * train.save_minutes {
-                self.save()?;
+            if let Some(keeper) = &mut self.keeper {
+                watcher.advance(step, &status);
+                keeper.keep(&mut self.session, &self.position, last)?;
             }
         }
-        self.save().and_then(|()| self.draw())
+        Ok(())
     }
 
     /// Returns what to show of it.
     fn step(&mut self, step: usize) -> Result<String> {
         let start = Instant::now();
+        ranks::take_traffic();
+        interrupt::check_with_all_ranks()?;
         let stepped = self.session.step(step, &mut |_, _| Ok(()))?;
         let mut others = Map::from_iter([("lr".into(), stepped.lr.into())]);
         for (objective, (loss, norm)) in
@@ -185,6 +191,14 @@ impl Run<'_> {
         {
             others.extend((objective.name != "loss").then(|| (objective.name.into(), (*loss).into())));
             others.insert(objective.name.replace("loss", "gradient_norm"), (*norm).into());
+        }
+        if !self.config.share.is_alone() {
+            others.extend(
+                ["all_reduces", "all_reduce_bytes"]
+                    .map(String::from)
+                    .into_iter()
+                    .zip(ranks::take_traffic().map(Value::from)),
+            );
         }
         if let Some(reserved) = device::peak_bytes() {
             others.insert("device_bytes".into(), reserved.into());
@@ -217,76 +231,15 @@ impl Run<'_> {
             return Ok(());
         };
         if let Some(validation) = self.validation.as_mut().filter(|_| *awaits_validation) {
-            let loss = validation.judge(self.config, self.session.model(), *step, &self.folder.path)?;
+            let loss = validation.judge(
+                self.config,
+                self.session.model(),
+                *step,
+                self.keeper.as_ref().map(Keeper::path),
+            )?;
             record.others.extend(loss.map(|loss| ("validation_loss".into(), loss.into())));
         }
         *awaits_validation = false;
-        self.journal.log(record)
-    }
-
-    fn note(&self) -> Note {
-        Note::new(self.config.carried_by_weights())
-    }
-
-    fn checkpoint(&mut self) -> Result<()> {
-        self.journal.sync()?;
-        checkpoint::write(
-            &self.folder.path,
-            &self.position,
-            self.saved.0,
-            self.session.tensors(),
-            self.note(),
-        )?;
-        self.saved = (self.position.step, Instant::now());
-        Ok(())
-    }
-
-    fn save(&mut self) -> Result<()> {
-        if self.saved.0 != self.position.step {
-            self.checkpoint()?;
-        }
-        self.save_weights()
-    }
-
-    fn save_weights(&self) -> Result<()> {
-        stored::save(self.session.model(), &self.folder.path.join(WEIGHTS_FILE), &self.note())
-    }
-
-    fn draw(&mut self) -> Result<()> {
-        if !self.config.train.pictures {
-            return Ok(());
-        }
-        if self.journal.losses.is_some() {
-            self.folder.write("loss.svg", self.journal.curve.to_svg()?)?;
-        }
-        let preview = self.session.preview()?;
-        self.folder.write_preview(&preview, self.position.step)?;
-        if preview.figures.iter().any(|(_, value)| !value.is_finite()) {
-            log::warn!("in eval mode these weights give a loss that is not finite; lower optimizer.lr");
-        }
-        self.figures = preview.figures.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        Ok(())
-    }
-
-    /// Saves what is good, and adds to the error what the folder then holds.
-    fn rescue(&mut self, cause: Error) -> Error {
-        let (weights, mut kept) = (self.folder.path.join(WEIGHTS_FILE), String::new());
-        let saved = match &cause {
-            Error::NotFinite { .. } => self.session.restore_last_good().map_or(Ok(()), |good| {
-                let (weights, steps) = (weights.display(), counted(good, "step"));
-                self.save_weights()
-                    .map(|()| kept = format!("{weights} holds the last good weights, those after {steps}. "))
-            }),
-            Error::Write { .. } => Ok(()),
-            _ if self.session.is_between_steps() && self.position.step > 0 => self.save(),
-            _ => Ok(()),
-        };
-        if let Err(error) = saved {
-            log::warn!("the run could not be saved: {error}");
-        }
-        let (step, path) = (self.saved.0, self.folder.path.display());
-        kept +=
-            &format!("The checkpoint of step {step} is whole, and `train --resume {path}` goes on from it.");
-        Error::Stopped { cause: Box::new(cause), kept }
+        self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.journal.log(record))
     }
 }

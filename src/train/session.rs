@@ -17,6 +17,7 @@ use crate::models::state::Slot;
 use crate::models::stored::{self, Dialect};
 use crate::models::{Model, Part, Preview};
 use crate::ops::descent::find_non_finite;
+use crate::ranks::Share;
 use crate::size::counted;
 
 pub(crate) struct Stepped {
@@ -161,7 +162,7 @@ impl Session {
 
     pub(super) fn preview(&mut self) -> Result<Preview> {
         let batch = self.config.begin_batch(&mut *self.source, PREVIEW_STEP, &self.plan)?;
-        self.model.preview(batch, &self.config.data.preparation)
+        self.model.preview(batch.shared(Share::ALONE), &self.config.data.preparation)
     }
 }
 

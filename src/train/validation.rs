@@ -83,13 +83,13 @@ impl Validation {
         }
     }
 
-    /// Saves the model into `run` if it is the best so far. `None` if its loss is not finite.
+    /// Saves the model into any `run` if it is the best so far. `None` if its loss is not finite.
     pub(super) fn judge(
         &mut self,
         config: &RunConfig,
         model: &dyn Model,
         step: usize,
-        run: &Path,
+        run: Option<&Path>,
     ) -> Result<Option<f64>> {
         let (loss, _) = mean_loss(config, model, &mut *self.source, &self.plan, self.batches, &mut ())?;
         let loss = loss.ok_or_else(|| {
@@ -101,7 +101,7 @@ impl Validation {
             );
             return Ok(None);
         }
-        if self.best.is_none_or(|best| loss < best.loss) {
+        if let Some(run) = run.filter(|_| self.best.is_none_or(|best| loss < best.loss)) {
             let best = Best { step, loss, data: self.data, batches: self.batches };
             stored::save(
                 model,

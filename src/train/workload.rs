@@ -74,7 +74,7 @@ impl<'a> Workload<'a> {
     fn one_sample(&self, ledger: &Ledger, work: Work, shapes: &[Vec<usize>]) -> Vec<usize> {
         let architecture = &self.config.model.architecture;
         let slices = architecture.slices(&shapes[0]);
-        let split = Split { samples: 1, slices, chunk: slices, is_whole: true };
+        let split = Split::new(1, slices, slices, true);
         let mut pass = PaperPass::new(ledger, &Plan::lean(Strategy::Plain, slices, 1), false);
         let batch = PaperBatch { ledger, shapes, split, filling: 0, kept: None };
         let (Ok(output) | Err(output)) = architecture.rehearse(&mut pass, work, &batch);
@@ -94,7 +94,12 @@ impl<'a> Workload<'a> {
 
     fn batch<'b>(&'b self, ledger: &'b Ledger, plan: &Plan, kept: Option<Block>) -> PaperBatch<'b> {
         let (samples, slices) = (self.source.batch(), self.slices());
-        let split = Split { samples, slices, chunk: plan.chunk, is_whole: plan.chunk >= self.units() };
+        let split = Split::new(
+            samples,
+            slices,
+            plan.chunk,
+            plan.chunk >= samples * slices && self.config.share.is_alone(),
+        );
         PaperBatch {
             ledger,
             shapes: self.source.shapes(),
@@ -173,11 +178,12 @@ impl<'a> Workload<'a> {
 
     fn rehearse_batch(&self, ledger: &Ledger, plan: &Plan) {
         let architecture = &self.config.model.architecture;
-        let kept_samples = (plan.kept_chunks * plan.chunk).min(self.source.batch());
+        let own_samples = self.config.share.largest(self.source.batch());
+        let kept_samples = (plan.kept_chunks * plan.chunk).min(own_samples);
         let kept_bytes = kept_samples * self.source.sample_shape().iter().product::<usize>() * FLOAT;
         let kept = ledger.hold_inputs(kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
         ledger.buffer(kept_bytes / plan.kept_chunks.max(1));
-        let batch = self.batch(ledger, plan, (kept_samples == self.source.batch()).then(|| kept.clone()));
+        let batch = self.batch(ledger, plan, (kept_samples == own_samples).then(|| kept.clone()));
         let run = |pass: &mut PaperPass| architecture.rehearse(pass, self.work, &batch);
         if self.work != Work::Train {
             for loss in architecture.objectives()[0].losses {
@@ -188,7 +194,7 @@ impl<'a> Workload<'a> {
             }
             return;
         }
-        let is_whole = plan.strategy == Strategy::Plain
+        let is_whole = plan.strategy == Strategy::Plain && self.config.share.is_alone()
             || batch.split.is_whole && !self.pace(plan.strategy).is_by_sample;
         for &Objective { parameters: trained, losses, .. } in architecture.objectives() {
             let whole = PaperLoss {
@@ -214,7 +220,7 @@ impl<'a> Workload<'a> {
 
 impl Job for Workload<'_> {
     fn units(&self) -> usize {
-        self.source.batch() * self.slices()
+        self.config.share.largest(self.source.batch() * self.slices())
     }
 
     fn pace(&self, strategy: Strategy) -> Pace {

@@ -126,3 +126,23 @@ fn doubtful_scans_train_and_say_why_they_are_doubtful() {
     );
     assert!(!notes.contains("precision"), "{notes}");
 }
+
+#[test]
+fn what_this_build_lacks_is_refused_with_the_command_that_installs_it() {
+    let sandbox = Sandbox::new();
+    sandbox.refused(&format!("train {TINY} --device gpu"), &["is no device", "The devices here are: cpu"]);
+    if !cfg!(feature = "cuda") {
+        sandbox.refused(
+            &format!("train {TINY} --device cuda:1"),
+            &["not in this build", "--features cuda", "here are: cpu"],
+        );
+    }
+    for variable in
+        ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().filter(|_| !cfg!(feature = "mpi"))
+    {
+        let output = sandbox.command(&format!("train {TINY} --json")).env(variable, "4").output().unwrap();
+        let (_, notes) = crate::support::reply(2, output);
+        assert!(notes.contains("started 4 copies") && notes.contains("--features mpi"), "{notes}");
+    }
+    assert!(!sandbox.path("runs").exists());
+}

@@ -5,8 +5,7 @@ use burn::tensor::activation::relu;
 use burn::tensor::{Device, Tensor, TensorData};
 use serde_json::json;
 
-use crate::resume::MODELS;
-use crate::support::{Sandbox, TINY, assert_near, noise, number};
+use crate::support::{MODELS, Sandbox, TINY, assert_near, noise, number};
 
 #[test]
 fn every_models_weights_come_back_from_every_format() {

@@ -2,12 +2,8 @@ use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use crate::support::{Sandbox, TINY, assert_near, noise, number, scan};
-use crate::{gan, lidar};
-
-const VOXEL: &str = "--config voxel.toml --set data.grid=4 --set train.batch=2";
-/// One line for each model, on its built-in sample.
-pub const MODELS: [&str; 4] = [TINY, VOXEL, lidar::SMALL, gan::SMALL];
+use crate::gan;
+use crate::support::{MODELS, Sandbox, TINY, assert_near, noise, number, scan};
 
 impl Sandbox {
     fn weights(&self, run: &str) -> Vec<u8> {
@@ -82,8 +78,7 @@ fn a_run_keeps_its_plan_unless_told_otherwise() {
     assert_eq!(sandbox.run(&format!("{train} --resume run --stop-after 4"))["chunk"], 3);
     assert_eq!(sandbox.run("train --resume run --stop-after 5 --set memory.budget=200MiB")["chunk"], 4);
     assert_eq!(sandbox.run("train --resume run --set memory.strategy=chunked")["strategy"], "chunked");
-    let losses = |run| sandbox.metric(run, "loss").iter().map(|&loss| loss as f32).collect::<Vec<_>>();
-    assert_near(&losses("run"), &losses("whole"), 1e-5);
+    assert_near(&sandbox.losses("run"), &sandbox.losses("whole"), 1e-5);
 }
 
 #[test]
@@ -292,7 +287,6 @@ fn a_run_folder_of_every_format_resumes() {
             "keep a folder of the new format too"
         );
         assert_eq!(sandbox.run("train --resume run --set train.steps=6")["resumed_from"], 3);
-        let losses = |run| sandbox.metric(run, "loss").iter().map(|&loss| loss as f32).collect::<Vec<_>>();
-        assert_near(&losses("run"), &losses("whole"), 1e-4);
+        assert_near(&sandbox.losses("run"), &sandbox.losses("whole"), 1e-4);
     }
 }

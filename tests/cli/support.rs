@@ -8,6 +8,15 @@ pub const MIB: u64 = 1 << 20;
 pub const TINY: &str = "--config pointcloud.toml --set model.hidden=16 --set model.grid=3 --set data.points=16 \
                         --set data.radius=0.5 --set data.voxel=0.2 --set train.batch=4 --set train.steps=2";
 
+/// One for each model, on its built-in sample.
+pub const MODELS: [&str; 4] = [
+    TINY,
+    "--config voxel.toml --set data.grid=4 --set train.batch=2",
+    "--config lidar.toml --set model.widths=8 --set model.resolutions=4 --set model.hidden=16 --set data.points=64 \
+     --set optimizer.warmup_steps=0",
+    "--config gan.toml --set model.size=16 --set model.width=4 --set model.latent=5 --set train.batch=4",
+];
+
 /// An empty working directory. Commands are split at spaces.
 pub struct Sandbox(tempfile::TempDir);
 
@@ -73,6 +82,10 @@ impl Sandbox {
             .lines()
             .map(|line| serde_json::from_str::<Value>(line).unwrap()[key].as_f64().unwrap())
             .collect()
+    }
+
+    pub fn losses(&self, run: &str) -> Vec<f32> {
+        self.metric(run, "loss").iter().map(|&loss| loss as f32).collect()
     }
 
     /// Writes row-major `values` as NumPy would: `descr` is as in `<f4`, with an `F` after it for Fortran order.

@@ -41,8 +41,9 @@ pub(super) fn loss(codewords: Tensor<2>, temperature: f64) -> Tensor<1> {
 
 /// Of a whole batch, in eval mode.
 pub(super) fn codewords(model: &PpfFoldNet, batch: &mut Batch, strategy: Strategy) -> Result<Tensor<2>> {
-    let parts = batch.split.chunks().map(|samples| model.infer(Part::Encoder, batch, samples, strategy));
-    Ok(Tensor::cat(parts.collect::<Result<_>>()?, 0))
+    let split = batch.split;
+    let parts = split.chunks().map(|samples| model.infer(Part::Encoder, batch, samples, strategy));
+    Ok(split.gather(Tensor::cat(parts.collect::<Result<_>>()?, 0)).0)
 }
 
 /// The loss between two passes. Returns the codewords and their gradients, which stay through the later ones.

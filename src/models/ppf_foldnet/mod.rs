@@ -132,7 +132,7 @@ fn number(index: &str) -> usize {
 
 impl Model for PpfFoldNet {
     fn differentiate(&self, _objective: usize, batch: &mut Batch, strategy: Strategy) -> Result<Outcome> {
-        let split = Split { is_whole: strategy == Strategy::Plain, ..batch.split };
+        let split = Split { is_whole: strategy == Strategy::Plain, ..batch.split }.shared(batch.split.share);
         let chunks = Chunks::declared(split, encoder::LEVELS.len());
         if let Some(temperature) = self.temperature {
             let codewords = |model: &Self, samples, pass: &mut Pass| {

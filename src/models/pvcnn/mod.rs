@@ -140,11 +140,12 @@ impl Design for Config {
 
     fn terms(&self, batch: &mut Batch) -> Result<f64> {
         let points = batch.shapes()[1][0];
-        batch.split.chunks().try_fold(0.0, |terms, samples| {
+        let own: Result<_> = batch.split.chunks().try_fold(0.0, |terms, samples| {
             let labels = batch.values(&Piece { array: 1, samples, slices: 0..points })?;
             let labelled = labels.into_iter().filter(|&label| label >= 0.0);
             Ok(terms + labelled.map(|label| self.class_weights[label as usize]).sum::<f64>())
-        })
+        });
+        own.map(|own| batch.split.total(own))
     }
 
     fn preview(model: &Built<Self>, batch: Batch, _: &Preparation) -> Result<Preview> {

@@ -151,7 +151,7 @@ fn run_once(
             let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
             // With `--input` no data is read, not even for its fingerprint.
             config.data.path.take_if(|_| subject.input.is_some());
-            let start = Start::New(Destination::Named { path: folder.path().into(), overwrite: false });
+            let start = Start::New(Some(Destination::Named { path: folder.path().into(), overwrite: false }));
             // The folder is about to go, so no message may point into it.
             Training { config: &config, source, validation, plan, start, stop_after: None }
                 .run(&mut ())

@@ -1,0 +1,128 @@
+//! What a run writes into its folder as it goes. Among several ranks, only the first has a keeper.
+
+use std::path::Path;
+use std::time::Instant;
+
+use serde_json::{Map, Value};
+
+use super::checkpoint::{self, Position};
+use super::journal::Journal;
+use super::run_folder::{CONFIG_FILE, RunFolder, WEIGHTS_FILE};
+use super::{RunConfig, Session};
+use crate::error::{Error, Result};
+use crate::formats::weights::Note;
+use crate::models::stored;
+use crate::plot::Figure;
+use crate::size::counted;
+
+pub(super) struct Keeper<'a> {
+    config: &'a RunConfig,
+    folder: RunFolder,
+    pub(super) journal: Journal,
+    /// The latest checkpoint's step and time.
+    saved: (usize, Instant),
+    /// The model's, from its last preview.
+    pub(super) figures: Map<String, Value>,
+}
+
+impl<'a> Keeper<'a> {
+    /// Makes the folder hold a checkpoint of where the run stands.
+    pub(super) fn open(
+        config: &'a RunConfig,
+        folder: RunFolder,
+        session: &Session,
+        position: &Position,
+    ) -> Result<Self> {
+        let own = folder.path.join(WEIGHTS_FILE).canonicalize().ok();
+        if own.is_some() && config.model.weights.as_ref().and_then(|start| start.canonicalize().ok()) == own {
+            log::warn!(
+                "this run replaces the weights that it starts from, so its {CONFIG_FILE} will not repeat it"
+            );
+        }
+        folder.sweep();
+        let journal =
+            Journal::open(&folder, position.step - usize::from(position.record.is_some()), session.steps)?;
+        let mut keeper =
+            Self { config, folder, journal, saved: (position.step, Instant::now()), figures: Map::new() };
+        if !checkpoint::exists(keeper.path()) {
+            keeper.checkpoint(session, position)?;
+        }
+        keeper.folder.write_config(&position.config).map(|()| keeper)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// Saves and draws if that is due after a step, as it is after the `last`.
+    pub(super) fn keep(&mut self, session: &mut Session, position: &Position, last: usize) -> Result<()> {
+        let train = &self.config.train;
+        if position.step == last || position.step.is_multiple_of(train.save_every) {
+            self.save(session, position).and_then(|()| self.draw(session, position.step))
+        } else if self.saved.1.elapsed().as_secs_f64() > 60.0 * train.save_minutes {
+            self.save(session, position)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn note(&self) -> Note {
+        Note::new(self.config.carried_by_weights())
+    }
+
+    fn checkpoint(&mut self, session: &Session, position: &Position) -> Result<()> {
+        self.journal.sync()?;
+        checkpoint::write(self.path(), position, self.saved.0, session.tensors(), self.note())?;
+        self.saved = (position.step, Instant::now());
+        Ok(())
+    }
+
+    fn save(&mut self, session: &Session, position: &Position) -> Result<()> {
+        if self.saved.0 != position.step {
+            self.checkpoint(session, position)?;
+        }
+        self.save_weights(session)
+    }
+
+    fn save_weights(&self, session: &Session) -> Result<()> {
+        stored::save(session.model(), &self.path().join(WEIGHTS_FILE), &self.note())
+    }
+
+    fn draw(&mut self, session: &mut Session, step: usize) -> Result<()> {
+        if !self.config.train.pictures {
+            return Ok(());
+        }
+        if self.journal.losses.is_some() {
+            self.folder.write("loss.svg", self.journal.curve.to_svg()?)?;
+        }
+        let preview = session.preview()?;
+        self.folder.write_preview(&preview, step)?;
+        if preview.figures.iter().any(|(_, value)| !value.is_finite()) {
+            log::warn!("in eval mode these weights give a loss that is not finite; lower optimizer.lr");
+        }
+        self.figures = preview.figures.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Ok(())
+    }
+
+    /// Saves what is good after the run was stopped by `cause`, and says what the folder then holds.
+    pub(super) fn rescue(&mut self, session: &mut Session, position: &Position, cause: &Error) -> String {
+        let (weights, mut kept) = (self.path().join(WEIGHTS_FILE), String::new());
+        let saved = match cause {
+            Error::NotFinite { .. } => session.restore_last_good().map_or(Ok(()), |good| {
+                let (weights, steps) = (weights.display(), counted(good, "step"));
+                self.save_weights(session)
+                    .map(|()| kept = format!("{weights} holds the last good weights, those after {steps}. "))
+            }),
+            Error::Write { .. } => Ok(()),
+            _ if session.is_between_steps() && position.step > 0 => self.save(session, position),
+            _ => Ok(()),
+        };
+        if let Err(error) = saved {
+            log::warn!("the run could not be saved: {error}");
+        }
+        let (step, path) = (self.saved.0, self.path().display());
+        kept + &format!(
+            "The checkpoint of step {step} is whole, and `train --resume {path}` goes on from it."
+        )
+    }
+}
