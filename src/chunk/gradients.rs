@@ -59,9 +59,12 @@ impl ParameterGradients {
             return crate::ops::gpu::update::sum_of_squares(tensors).into_scalar::<f64>().sqrt();
         }
         for sum in sums {
-            for values in sum.values().chunks(lanes.len()) {
-                lanes.iter_mut().zip(values).for_each(|(lane, value)| *lane += value * value);
-            }
+            let values = sum.values();
+            let (whole, rest) = values.as_chunks::<8>();
+            whole.iter().for_each(|values| {
+                lanes = std::array::from_fn(|lane| lanes[lane] + values[lane] * values[lane])
+            });
+            lanes.iter_mut().zip(rest).for_each(|(lane, value)| *lane += value * value);
         }
         lanes.iter().sum::<f64>().sqrt()
     }

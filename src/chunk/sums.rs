@@ -8,6 +8,7 @@ use super::{Error, Split};
 #[cfg(feature = "gpu")]
 use crate::ops::gpu::update::add_compensated;
 use crate::ops::is_on_gpu;
+use crate::ops::kernel::{RUN, filled, for_each};
 
 /// An element-wise sum. It takes its length and its device from the first term.
 #[derive(Clone, Default)]
@@ -27,7 +28,7 @@ impl Sum {
             true => {
                 Self::Gpu([(); 2].map(|()| Tensor::zeros([len], &device.clone().without_autodiff())).into())
             }
-            _ => Self::Host(vec![0.0; len]),
+            _ => Self::Host(filled(0.0, len)),
         }
     }
 
@@ -40,7 +41,7 @@ impl Sum {
             Self::Host(mut sums) => {
                 let term = term.into_data();
                 let values = term.as_slice::<f32>().expect("models compute in f32");
-                sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += f64::from(value));
+                add_all(&mut sums, values);
                 Self::Host(sums)
             }
             #[cfg(feature = "gpu")]
@@ -53,9 +54,7 @@ impl Sum {
     /// `other` is on the same device.
     pub(super) fn add_sum(&mut self, other: &Self) {
         match (&mut *self, other) {
-            (Self::Host(sums), Self::Host(terms)) => {
-                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term)
-            }
+            (Self::Host(sums), Self::Host(terms)) => add_all(sums, terms),
             #[cfg(feature = "gpu")]
             (_, Self::Gpu(term)) => self.add(term[0].clone()),
             _ => unreachable!("both have terms, on one device"),
@@ -81,6 +80,16 @@ impl Sum {
             Self::Gpu(sum) => sum[0].to_data().iter::<f64>().collect::<Vec<_>>().into(),
         }
     }
+}
+
+fn add_all<T: Copy + Sync + Into<f64>>(sums: &mut [f64], terms: &[T]) {
+    for_each(
+        sums.chunks_mut(RUN).zip(terms.chunks(RUN)),
+        || (),
+        |(), (sums, terms)| {
+            sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term.into());
+        },
+    );
 }
 
 /// Replaces each of this rank's sums by that of the whole batch. One on a GPU goes through the host.

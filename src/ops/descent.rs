@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 use burn_flex::Flex;
 
-use super::kernel::{Dense, overwrite};
+use super::kernel::{Dense, RUN, filled, for_each, overwrite, to_flex};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Descent {
@@ -24,31 +24,46 @@ pub(crate) enum Momentum {
 }
 
 impl Descent {
-    /// The new values, and the new state in the place of the old.
+    /// The new values, and the new state in the place of the old: each of the rule's buffers, one after another.
     pub(crate) fn on_flex(&self, values: Tensor<1>, gradient: &[f64], state: Tensor<1>) -> [Tensor<1>; 2] {
-        let [mut values, state] = [values, state].map(on_flex);
+        let ([old, state], len) = ([values, state].map(on_flex), gradient.len());
+        let (old, mut values) = (Dense::<f32>::new(old), filled(0.0, len));
         let state = overwrite(state, |state| {
-            values = overwrite(values.clone(), |values| self.apply(values, gradient, state))
+            let mut buffers: Vec<_> =
+                state.chunks_exact_mut(len).map(|buffer| buffer.chunks_mut(RUN)).collect();
+            let runs = values.chunks_mut(RUN).zip(old.chunks(RUN).zip(gradient.chunks(RUN))).map(|run| {
+                (
+                    run,
+                    [0, 1, 2]
+                        .map(|index| buffers.get_mut(index).and_then(Iterator::next).unwrap_or_default()),
+                )
+            });
+            for_each(
+                runs,
+                || (),
+                |(), ((values, (old, gradient)), state)| {
+                    values.copy_from_slice(old);
+                    self.apply(values, gradient, state);
+                },
+            );
         });
-        [values, state].map(Tensor::from_primitive::<Flex>)
+        [to_flex(values, [len]), state].map(Tensor::from_primitive::<Flex>)
     }
 
-    /// `state` is each of the rule's buffers, one after another.
-    pub(crate) fn apply(&self, values: &mut [f32], gradient: &[f64], state: &mut [f32]) {
-        let (Self { scale, coupled, shrink, rate, momentum }, len) = (*self, values.len());
+    /// `state` is each of the rule's buffers.
+    fn apply(&self, values: &mut [f32], gradient: &[f64], [means, squares, highest]: [&mut [f32]; 3]) {
+        let Self { scale, coupled, shrink, rate, momentum } = *self;
         let decayed = values.iter_mut().zip(gradient);
         let decayed = decayed.map(|(value, &gradient)| ((gradient * scale) as f32 + coupled * *value, value));
         match momentum {
             Momentum::None => decayed.for_each(|(gradient, value)| *value -= rate * gradient),
             Momentum::Sgd { momentum, intake, nesterov } => {
-                for ((gradient, value), velocity) in decayed.zip(state) {
+                for ((gradient, value), velocity) in decayed.zip(means) {
                     *velocity = flushed(momentum * *velocity + intake * gradient);
                     *value -= rate * if nesterov { gradient + momentum * *velocity } else { *velocity };
                 }
             }
             Momentum::Adam { first_intake, second_decay, second_intake, unbias, eps, amsgrad } => {
-                let (means, rest) = state.split_at_mut(len);
-                let (squares, highest) = rest.split_at_mut(len);
                 for (((gradient, _), mean), square) in decayed.zip(&mut *means).zip(&mut *squares) {
                     *mean = flushed(*mean + first_intake * (gradient - *mean));
                     *square = flushed(second_decay * *square + second_intake * gradient * gradient);

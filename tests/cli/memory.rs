@@ -62,6 +62,16 @@ fn measured_as_predicted(sandbox: &Sandbox, line: &str) -> f64 {
 }
 
 #[test]
+fn the_forecast_holds_with_validation_data_larger_than_the_training_data() {
+    let sandbox = Sandbox::new();
+    sandbox.save("held.npy", "<f4", &[4, 3000, 4], &noise(0, 48_000));
+    measured_as_predicted(
+        &sandbox,
+        &format!("summary {TINY} --set memory.strategy=plain --set data.validation=held.npy --measure"),
+    );
+}
+
+#[test]
 fn the_forecast_holds_for_convolutional_models() {
     let sandbox = Sandbox::new();
     for plan in ["plain", "chunked --set memory.chunk=3", "fused --set memory.chunk=3", "fused"] {

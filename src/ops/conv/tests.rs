@@ -106,7 +106,7 @@ fn halving_in_several_ragged_blocks_equals_the_reference_on_any_threads() {
         let geometry = strided(71, [5, 9], [37, 13], [2, 1], is_transposed);
         check(geometry, Statistics::Given, 1);
         let [one, many] =
-            [1, 7].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
+            [1, 64].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
         assert!(one == many, "{geometry:?}");
     }
 }
@@ -120,7 +120,7 @@ fn grids_of_many_blocks_equal_the_reference_on_any_threads() {
         let geometry = slab(samples, size, [3, 5], kernel, [0, 0]);
         check(geometry, Statistics::Own, 1);
         let [one, many] =
-            [1, 7].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
+            [1, 64].map(|threads| with_threads(threads, || outcome(geometry, Statistics::Own, 1, true)));
         assert!(one == many, "{geometry:?}");
     }
 }

@@ -8,7 +8,7 @@ use burn_flex::{Flex, FlexTensor};
 
 use super::gradient::{Input, Measured};
 use super::{GateKernels, GateOps};
-use crate::ops::kernel::{Dense, Isa, dispatch, for_each, overwrite, to_flex, workers};
+use crate::ops::kernel::{Dense, Isa, dispatch, filled, for_each, overwrite, to_flex, workers};
 use crate::size::FLOAT;
 
 /// Whatever the threads, so that sums round alike.
@@ -134,7 +134,7 @@ impl GateOps for Flex {
         let (isa, lanes, shape) = (Isa::current(), Lanes::new(coefficients, slope), raw.shape());
         let piece = piece_len(shape.num_elements(), lanes.channels);
         if !raw.is_unique() {
-            let (raw, mut output) = (Dense::<f32>::new(raw), vec![0.0; shape.num_elements()]);
+            let (raw, mut output) = (Dense::<f32>::new(raw), filled(0.0, shape.num_elements()));
             let pieces = raw.chunks(piece).zip(output.chunks_mut(piece));
             for_each(pieces, || (), |(), (raw, output)| dispatch!(isa, |_| lanes.apply(0, raw, output)));
             return to_flex(output, shape);
@@ -220,7 +220,7 @@ impl GateKernels for Flex {
         let rows = moments[..channels].iter().copied().chain(scale).chain(shift).chain(vec![0.0; channels]);
         let lanes = Lanes::new(to_flex(rows.collect(), [4, channels]), Some(1.0));
         let (isa, own) = (Isa::current(), saved.rows.start * channels..saved.rows.end * channels);
-        let (piece, mut found) = (piece_len(own.len(), channels), vec![0.0; raw.len()]);
+        let (piece, mut found) = (piece_len(own.len(), channels), filled(0.0, raw.len()));
         let pieces = raw[own.clone()].chunks(piece).zip(found[own].chunks_mut(piece));
         for_each(pieces, || (), |(), (raw, found)| dispatch!(isa, |_| lanes.apply(0, raw, found)));
         to_flex(found, raw.shape().clone())

@@ -1,4 +1,4 @@
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
 use super::matmul::{Matrix, Product};
 use super::sums::Sums;
@@ -64,19 +64,19 @@ fn every_rule_of_descent_is_the_cpus() {
         [(Momentum::None, 1.0), (sgd(false), 1.0), (sgd(true), 1.0), (adam(false), 0.9), (adam(true), 0.9)]
     {
         let descent = Descent { scale: 0.5, coupled: 0.2, shrink, rate: 0.3, momentum };
-        let (mut weights, gradient) = (uniform(0, 301), uniform(1, 301));
-        let mut state: Vec<_> =
+        let (weights, gradient) = (uniform(0, 301), uniform(1, 301));
+        let state: Vec<_> =
             uniform(2, if matches!(momentum, Momentum::Adam { amsgrad: true, .. }) { 903 } else { 602 })
                 .iter()
                 .map(|value| value.abs())
                 .collect();
         let found = descend(&descent, flat(&weights), flat(&gradient), flat(&state)).map(values);
-        descent.apply(
-            &mut weights,
-            &gradient.iter().map(|&value| value.into()).collect::<Vec<_>>(),
-            &mut state,
-        );
-        assert_close(&found.concat(), &[weights, state].concat(), 1e-6, &format!("{momentum:?}"));
+        let [weights, state] =
+            [weights, state].map(|values| Tensor::from_floats(&values[..], &Device::flex()));
+        let expected = descent
+            .on_flex(weights, &gradient.into_iter().map(f64::from).collect::<Vec<_>>(), state)
+            .map(values);
+        assert_close(&found.concat(), &expected.concat(), 1e-6, &format!("{momentum:?}"));
     }
 }
 

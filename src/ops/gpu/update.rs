@@ -57,7 +57,7 @@ fn mark_non_finite(bits: &[u32], found: &mut [f32], len: usize, mark: f32) {
     }
 }
 
-/// [`Descent::apply`]: the new values, and the new state.
+/// As [`Descent::on_flex`].
 pub(crate) fn descend(
     descent: &Descent,
     values: Tensor<1>,

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::PAD;
+use super::{PAD, filled};
 use crate::size::{FLOAT, resident};
 
 /// Zeroed floats. Several may lie in one allocation, which lasts until the last of them is dropped.
@@ -30,7 +30,9 @@ impl Aligned {
 
     /// Many small allocations would stay with the process once freed; one large one does not.
     pub(super) fn many(lens: &[usize]) -> impl Iterator<Item = Self> {
-        let mut storage = vec![0.0; lens.iter().copied().map(pitch).sum::<usize>() + PAD];
+        let len = lens.iter().copied().map(pitch).sum::<usize>() + PAD;
+        // A lone buffer may be asked for by a worker, which must not use rayon.
+        let mut storage = if lens.len() > 1 { filled(0.0, len) } else { vec![0.0; len] };
         let base = storage.as_mut_ptr();
         let (storage, mut start) = (Arc::new(storage), base.align_offset(PAD * FLOAT).min(PAD));
         lens.iter().map(move |&len| {

@@ -1,10 +1,13 @@
 //! A single-threaded matmul for cache-sized tiles, with bias and ReLU in its epilogue.
 
+use rayon::prelude::*;
+
 use super::aligned::Aligned;
+use super::matrix::Band;
 use super::{Isa, Matrix, Scratch, Simd, add_scaled, dispatch, padded};
 
 /// Rows of the register tile. With four vectors across, it fills 24 of 32 registers; with two, 12 of 16.
-const TILE_ROWS: usize = 6;
+pub(super) const TILE_ROWS: usize = 6;
 /// Terms summed in registers before the output is touched again.
 const DEPTH_BLOCK: usize = 512;
 
@@ -34,16 +37,21 @@ impl Packed {
     }
 
     /// With the value `at` each row and column.
-    pub(crate) fn fill(&mut self, at: impl Fn(usize, usize) -> f32) {
+    pub(crate) fn fill(&mut self, at: impl Fn(usize, usize) -> f32 + Sync) {
+        /// Rows of a panel in a piece of work.
+        const ROWS: usize = 32;
         let Self { depth, columns, panel, .. } = *self;
-        for (index, values) in self.data.values_mut().chunks_mut(depth * panel).enumerate() {
-            let first = index * panel;
-            for (row, values) in values.chunks_exact_mut(panel.min(padded(columns) - first)).enumerate() {
-                for (value, column) in values.iter_mut().zip(first..columns) {
-                    *value = at(row, column);
+        self.data.values_mut().par_chunks_mut(depth * panel).enumerate().for_each(|(index, values)| {
+            let (first, width) = (index * panel, panel.min(padded(columns) - index * panel));
+            values.par_chunks_mut(ROWS * width).enumerate().for_each(|(piece, values)| {
+                for (values, row) in values.chunks_exact_mut(width).zip(piece * ROWS..) {
+                    values
+                        .iter_mut()
+                        .zip(first..columns)
+                        .for_each(|(value, column)| *value = at(row, column));
                 }
-            }
-        }
+            });
+        });
     }
 
     /// Becomes the weighted sum of matrices of its own shape.
@@ -114,22 +122,24 @@ pub(crate) fn matmul<'a>(
     right: impl Into<Right<'a>>,
     relu: bool,
 ) {
-    product(isa, output, start, left, right.into(), relu);
+    let (rows, columns, stride) = (0..output.rows, output.columns, output.stride);
+    matmul_into(
+        isa,
+        &mut Band { data: output.data.values_mut(), rows, columns, stride },
+        start,
+        left,
+        right.into(),
+        relu,
+    );
 }
 
-fn product(isa: Isa, output: &mut Scratch, start: Start, left: Matrix, right: Right, relu: bool) {
+/// [`matmul`] into a band. `left` has that band's rows.
+pub(crate) fn matmul_into(isa: Isa, output: &mut Band, start: Start, left: Matrix, right: Right, relu: bool) {
     dispatch!(isa, |simd| product_with(simd, output, start, left, right, relu));
 }
 
 #[inline(always)]
-fn product_with<S: Simd>(
-    simd: S,
-    output: &mut Scratch,
-    start: Start,
-    left: Matrix,
-    right: Right,
-    relu: bool,
-) {
+fn product_with<S: Simd>(simd: S, output: &mut Band, start: Start, left: Matrix, right: Right, relu: bool) {
     let (depth, columns, panel) = (left.columns, padded(output.columns), panel_width(simd));
     let right_fits = match right {
         Right::Packed(packed) => {
@@ -137,7 +147,7 @@ fn product_with<S: Simd>(
         }
         Right::Rows(rows) => rows.rows >= depth && rows.columns == output.columns,
     };
-    assert!(right_fits && depth > 0 && left.rows <= output.rows, "matmul: the shapes disagree");
+    assert!(right_fits && depth > 0 && left.rows <= output.rows.len(), "matmul: the shapes disagree");
 
     for first_term in (0..depth).step_by(DEPTH_BLOCK) {
         let terms = DEPTH_BLOCK.min(depth - first_term);
@@ -153,7 +163,7 @@ fn product_with<S: Simd>(
                 terms,
                 right: &right[first_term * right_stride..][..(terms - 1) * right_stride + width],
                 right_stride,
-                output: &mut output.data.values_mut()[column..],
+                output: &mut output.data[column..],
                 output_stride: output.stride,
                 start: match start {
                     _ if first_term > 0 => Start::Output,

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::slice::ChunksMut;
 
 use super::aligned::Aligned;
+use super::matmul::TILE_ROWS;
 
 /// Floats in a cache line, and in the widest vector.
 pub(crate) const PAD: usize = 16;
@@ -61,7 +62,28 @@ pub(crate) struct Scratch {
     pub(super) stride: usize,
 }
 
+/// Some rows of a [`Scratch`], for one thread to write.
+pub(crate) struct Band<'a> {
+    pub(super) data: &'a mut [f32],
+    /// Of the whole.
+    pub(crate) rows: Range<usize>,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
+}
+
 impl Scratch {
+    /// The first `rows` rows in at most `count` bands.
+    pub(crate) fn bands(&mut self, rows: usize, count: usize) -> impl Iterator<Item = Band<'_>> {
+        let (each, columns, stride) = (Self::band_rows(rows, count), self.columns, self.stride);
+        let bands =
+            self.data.values_mut()[..rows * stride].chunks_mut(each * stride).zip((0..).step_by(each));
+        bands.map(move |(data, first)| Band { rows: first..rows.min(first + each), data, columns, stride })
+    }
+
+    pub(crate) fn band_rows(rows: usize, count: usize) -> usize {
+        rows.div_ceil(count).next_multiple_of(TILE_ROWS)
+    }
+
     pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
         let stride = Self::stride(columns);
         Self { data: Aligned::zeros(rows * stride), rows, columns, stride }

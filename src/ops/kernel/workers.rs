@@ -2,9 +2,29 @@
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
+use rayon::prelude::*;
+
 /// How many sets of scratch a kernel allocates for `items` pieces of work.
 pub(crate) fn workers(threads: usize, items: usize) -> usize {
     threads.min(items)
+}
+
+/// Into how many parts to cut each of so many `items`, for all threads to have some. Only for cuts that change no sum.
+pub(crate) fn parts(threads: usize, items: usize) -> usize {
+    (2 * threads).div_ceil(items)
+}
+
+/// Elements of plain work that are worth waking a thread for.
+pub(crate) const RUN: usize = 1 << 16;
+
+/// As `vec![value; len]`, on all threads. On one, clearing buffers would be a tenth of a convolutional model's step.
+pub(crate) fn filled<T: Clone + Send>(value: T, len: usize) -> Vec<T> {
+    if len < 4 * RUN {
+        return vec![value; len];
+    }
+    let mut all = Vec::with_capacity(len);
+    rayon::iter::repeat_n(value, len).with_min_len(RUN).collect_into_vec(&mut all);
+    all
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,19 +1,25 @@
 //! The running max on Flex. A thread takes a block of the output past all inputs while it is in the cache.
 
+use burn::backend::TensorMetadata;
+use burn::tensor::{IntDType, Shape};
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Maps, StreamMaxOps};
 use crate::ops::kernel::{
-    Dense, Index, Isa, Real, dispatch, for_each, offer, offer_all, to_flex, with_types,
+    Dense, Index, Isa, Real, dispatch, filled, for_each, offer, offer_all, to_flex, with_types,
 };
 
 /// Elements: long enough for the prefetcher to get going, and well inside the L2 cache.
 const BLOCK: usize = 32 * 1024;
 
-/// Maps that are read side by side.
+/// Maps that are read side by side. More would crowd one set of the L1 cache, since all start on a page.
 const STREAMS: usize = 4;
 
 impl StreamMaxOps for Flex {
+    fn no_max(like: FlexTensor, index: IntDType) -> (FlexTensor, FlexTensor) {
+        with_types!(like.dtype(), index, zeros(like.shape()))
+    }
+
     fn raise_max(
         mut max: FlexTensor,
         mut winners: FlexTensor,
@@ -31,6 +37,11 @@ impl StreamMaxOps for Flex {
     fn max_share(values: FlexTensor, winners: FlexTensor, index: usize) -> FlexTensor {
         with_types!(values.dtype(), winners.dtype(), share(values, winners, index))
     }
+}
+
+fn zeros<T: Real, I: Index>(shape: Shape) -> (FlexTensor, FlexTensor) {
+    let len = shape.num_elements();
+    (to_flex(filled(T::zeroed(), len), shape), to_flex(filled(I::zeroed(), len), [len]))
 }
 
 fn raise<T: Real, I: Index>(

@@ -1,7 +1,7 @@
 //! The running max on a GPU. One launch offers several maps, so that the max is read and written less often.
 
 use burn::backend::TensorMetadata;
-use burn::tensor::DType;
+use burn::tensor::{DType, IntDType};
 use burn_cubecl::kernel::cast;
 use cubecl::prelude::*;
 
@@ -13,6 +13,10 @@ use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch};
 const STREAMS: usize = 4;
 
 impl StreamMaxOps for Cube {
+    fn no_max(like: CubeTensor, index: IntDType) -> (CubeTensor, CubeTensor) {
+        (like.zeros(like.len(), like.dtype).shaped(like.shape()), like.zeros(like.len(), index.into()))
+    }
+
     fn raise_max(
         max: CubeTensor,
         winners: CubeTensor,

@@ -111,9 +111,8 @@ impl<const D: usize> Running<D> {
         let index: IntDType = index_type(count).ok_or(OpError::TooManyInputs)?;
         let index = if super::is_on_gpu(&device) { IntDType::U32 } else { index };
         let (max, Winners(winners)) = self.state.unwrap_or_else(|| {
-            // `full`, because Flex makes `zeros` twice over.
-            let winners = Tensor::full([expected.0.iter().product::<usize>()], 0, (&device, index.into()));
-            (Tensor::full(expected.0, 0, (&device, expected.1)), Winners(winners))
+            let (max, winners) = Dispatch::no_max(maps[0].clone().without_autodiff().into_dispatch(), index);
+            (Tensor::from_dispatch(max), Winners(Tensor::from_dispatch(winners)))
         });
         let winners = if winners.dtype() == index.into() { winners } else { winners.cast(index) };
         let maps = Maps(maps.into_iter().map(|map| map.without_autodiff().into_dispatch()).collect());
@@ -129,6 +128,9 @@ impl<const D: usize> Running<D> {
 
 #[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait StreamMaxOps: Backend {
+    /// Zeros for a max `like` this map, and for its winners, which are flat.
+    fn no_max(like: FloatTensor<Self>, index: IntDType) -> (FloatTensor<Self>, IntTensor<Self>);
+
     /// Offers `maps`, the first of which has the index `first`. Works in place on `max` and `winners`.
     fn raise_max(
         max: FloatTensor<Self>,

@@ -37,7 +37,7 @@ proptest! {
 
     #[test]
     fn both_forms_equal_the_stacked_max(
-        count in prop_oneof![4 => 1..9usize, 1 => 254..259usize],
+        count in prop_oneof![4 => 1..20usize, 1 => 254..259usize],
         shape in [1..12usize, 1..40usize],
         dtype in prop::sample::select(vec![DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16]),
         seed: u64,

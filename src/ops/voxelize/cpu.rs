@@ -3,7 +3,7 @@
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Link, TransferOps, Weights};
-use crate::ops::kernel::{Dense, Isa, dispatch, for_each, to_flex, workers};
+use crate::ops::kernel::{Dense, Isa, dispatch, filled, for_each, to_flex, workers};
 use crate::size::resident;
 
 pub(crate) fn scratch_bytes(blocks: usize, side: usize, threads: usize) -> usize {
@@ -60,7 +60,7 @@ impl TransferOps for Flex {
             vec![blocks, points, channels]
         };
         let (block_len, inputs) = (shape[1..].iter().product(), values.chunks(values.len() / blocks));
-        let mut output = vec![0.0; blocks * block_len];
+        let mut output = filled(0.0, blocks * block_len);
         let pieces = output.chunks_mut(block_len).zip(inputs).zip(positions.as_chunks().0.chunks(points));
         for_each(
             pieces,

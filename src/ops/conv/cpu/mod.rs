@@ -12,7 +12,7 @@ use burn_flex::{Flex, FlexTensor};
 use super::{ConvKernels, ConvOps, Geometry};
 use crate::ops::gate::Input;
 use crate::ops::gate::cpu::{Lanes, power_sums};
-use crate::ops::kernel::{Dense, Isa, PAD, for_each, padded, to_flex};
+use crate::ops::kernel::{Dense, Isa, PAD, filled, for_each, padded, to_flex};
 
 /// The three products of a convolution.
 #[derive(Clone, Copy)]
@@ -114,7 +114,7 @@ fn product(
     let (isa, weight) = (Isa::current(), Dense::<f32>::new(weight));
     let (weights, side) =
         (Weights::new(&weight, geometry), if refines { geometry.fine } else { geometry.coarse });
-    let (mut output, mut bias) = (vec![0.0; side.len(geometry.samples)], bias.to_vec());
+    let (mut output, mut bias) = (filled(0.0, side.len(geometry.samples)), bias.to_vec());
     bias.resize(padded(side.channels), 0.0);
     if halving::serves(geometry) {
         halving::product(isa, geometry, input, weights, &bias, refines, &mut output);
@@ -131,7 +131,7 @@ fn product(
 
 /// A weight in PyTorch's order, from the `row` of coarse channels that each tap and fine channel has.
 fn in_weight_order<'a>(geometry: &Geometry, row: impl Fn(usize, usize) -> &'a [f32] + Sync) -> Vec<f32> {
-    let (taps, terms, mut weight) = (geometry.taps(), geometry.terms(), vec![0.0; geometry.weights()]);
+    let (taps, terms, mut weight) = (geometry.taps(), geometry.terms(), filled(0.0, geometry.weights()));
     for_each(
         weight.chunks_mut(PAD * terms).enumerate(),
         || (),

@@ -15,7 +15,8 @@ use super::transform::{
 use super::{Reader, Weights, in_weight_order};
 use crate::ops::conv::{Geometry, Side};
 use crate::ops::kernel::{
-    Isa, Packed, Scratch, Simd, Start, add_scaled, dispatch, for_each, matmul, padded, workers,
+    Isa, Packed, Scratch, Simd, Start, add_scaled, dispatch, for_each, matmul, matmul_into, padded, parts,
+    workers,
 };
 use crate::size::FLOAT;
 
@@ -231,20 +232,19 @@ pub(super) fn coarsen(
     for block in tiling.blocks() {
         tiling.transform_inputs(isa, &block, fine, &mut inputs);
         let in_plane = block.strips.len() * tiling.across;
+        let count = parts(rayon::current_num_threads(), POSITIONS);
+        let bands = products.iter_mut().zip(0..).flat_map(|(product, position)| {
+            product.bands(block.planes.len() * in_plane, count).map(move |band| (band, position))
+        });
         for_each(
-            products.iter_mut().zip(&inputs).zip(weights.chunks(DEPTH)),
+            bands.collect::<Vec<_>>().into_iter(),
             || (),
-            |(), ((product, inputs), weights)| {
-                for (plane, weights) in weights.iter().enumerate() {
-                    let rows = inputs.rows(plane * in_plane..(plane + block.planes.len()) * in_plane);
-                    matmul(
-                        isa,
-                        product,
-                        if plane == 0 { Start::Zero } else { Start::Output },
-                        rows,
-                        weights,
-                        false,
-                    );
+            |(), (mut band, position)| {
+                for (plane, weights) in weights[position * DEPTH..][..DEPTH].iter().enumerate() {
+                    let rows = inputs[position]
+                        .rows(plane * in_plane + band.rows.start..plane * in_plane + band.rows.end);
+                    let start = if plane == 0 { Start::Zero } else { Start::Output };
+                    matmul_into(isa, &mut band, start, rows, weights.into(), false);
                 }
             },
         );
@@ -274,13 +274,17 @@ pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coar
         tiling.transform_inputs(isa, &block, fine, &mut inputs);
         tiling.transform_gradient(isa, &block, coarse, &mut factors);
         let in_plane = block.strips.len() * tiling.across;
+        // A position's planes share their factors, so they stay together unless threads would be idle.
+        let together = if parts(rayon::current_num_threads(), POSITIONS) == 1 { DEPTH } else { 1 };
         for_each(
-            sums.chunks_mut(DEPTH).zip(&inputs).zip(&factors),
+            sums.chunks_mut(together).enumerate(),
             || (),
-            |(), ((sums, inputs), factors)| {
-                for (plane, sums) in sums.iter_mut().enumerate() {
-                    let rows = inputs.rows(plane * in_plane..(plane + block.planes.len()) * in_plane);
-                    matmul(isa, sums, Start::Output, rows.transposed(), factors, false);
+            |(), (piece, sums)| {
+                for (sums, index) in sums.iter_mut().zip(piece * together..) {
+                    let (position, plane) = (index / DEPTH, index % DEPTH);
+                    let rows =
+                        inputs[position].rows(plane * in_plane..(plane + block.planes.len()) * in_plane);
+                    matmul(isa, sums, Start::Output, rows.transposed(), &factors[position], false);
                 }
             },
         );

@@ -14,11 +14,15 @@ use tiling::{FINE, FOUR, POSITIONS, Tiling, shares};
 use super::transform::TILE;
 use super::{Reader, Weights, in_weight_order};
 use crate::ops::conv::Geometry;
-use crate::ops::kernel::{Isa, Packed, Scratch, Start, add_scaled, for_each, matmul, padded, workers};
+use crate::ops::kernel::{
+    Isa, Packed, Scratch, Start, add_scaled, for_each, matmul, matmul_into, padded, parts, workers,
+};
 use crate::size::FLOAT;
 
-/// The terms that one piece of the weight's gradient has.
-const PIECE: usize = 96;
+/// The terms that one piece of the weight's gradient has: the same for every thread, in whole register tiles.
+fn piece_terms(terms: usize, threads: usize) -> usize {
+    terms.div_ceil(threads * terms.div_ceil(threads * 96)).next_multiple_of(6)
+}
 
 /// With fewer positions or channels, the transforms cost more than they save.
 pub(super) fn serves(geometry: &Geometry) -> bool {
@@ -63,9 +67,14 @@ pub(super) fn product(
         tiling.read(isa, input, !refines, &block, &mut inputs);
         // A position's weights are made where they are used, and never leave the cache.
         let room = || Packed::many(isa, repeat_n(shape, 1)).remove(0);
-        for_each(products.iter_mut().zip(&inputs).enumerate(), room, |own, (position, (product, inputs))| {
+        let count = parts(rayon::current_num_threads(), POSITIONS);
+        let bands = products.iter_mut().zip(0..).flat_map(|(product, position)| {
+            product.bands(block.len() * tiling.tiles, count).map(move |band| (band, position))
+        });
+        for_each(bands.collect::<Vec<_>>().into_iter(), room, |own, (mut band, position)| {
             own.combine(isa, shares(position).map(|(tap, share)| (share, &taps[tap])));
-            matmul(isa, product, Start::Zero, inputs.top(block.len() * tiling.tiles), &*own, false);
+            let rows = inputs[position].rows(band.rows.clone());
+            matmul_into(isa, &mut band, Start::Zero, rows, (&*own).into(), false);
         });
         tiling.add(isa, &products, refines, output);
     }
@@ -74,15 +83,16 @@ pub(super) fn product(
 pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coarse: &Reader) -> Vec<f32> {
     let tiling = Tiling::new(geometry);
     let ([terms, channels], [mut inputs, mut factors]) = (tiling.widths(), tiling.transformed());
-    let mut sums = Scratch::many(terms.div_ceil(PIECE) * FOUR, PIECE, channels);
+    let each = piece_terms(terms, rayon::current_num_threads());
+    let mut sums = Scratch::many(terms.div_ceil(each) * FOUR, each, channels);
     for block in tiling.blocks() {
         tiling.read(isa, fine, true, &block, &mut inputs);
         tiling.read(isa, coarse, false, &block, &mut factors);
         for_each(
             sums.chunks_mut(FOUR).enumerate(),
-            || Scratch::zeros(PIECE, channels),
+            || Scratch::zeros(each, channels),
             |product, (piece, taps)| {
-                let own = piece * PIECE..terms.min((piece + 1) * PIECE);
+                let own = piece * each..terms.min((piece + 1) * each);
                 for (position, (inputs, factors)) in inputs.iter().zip(&factors).enumerate() {
                     matmul(
                         isa,
@@ -105,7 +115,7 @@ pub(super) fn weight_gradient(isa: Isa, geometry: &Geometry, fine: &Reader, coar
     in_weight_order(geometry, |tap, channel| {
         let (y, x) = (tap / 4, tap % 4);
         let term = (y % 2 * 2 + x % 2) * tiling.pitch + channel;
-        sums[term / PIECE * FOUR + y / 2 * 2 + x / 2].row(term % PIECE)
+        sums[term / each * FOUR + y / 2 * 2 + x / 2].row(term % each)
     })
 }
 
@@ -119,13 +129,15 @@ pub(super) fn scratch_bytes(geometry: &Geometry, for_weights: bool, threads: usi
     let rooms = workers(threads, tiling.samples)
         * (FINE * FINE * tiling.pitch + TILE * TILE * padded(channels))
         * FLOAT;
-    let (pieces, matrices) = (terms.div_ceil(PIECE), |count| Packed::many_bytes(count, terms, channels));
+    let (each, rows) = (piece_terms(terms, threads), tiling.samples * tiling.tiles);
+    let bands = POSITIONS * rows.div_ceil(Scratch::band_rows(rows, parts(threads, POSITIONS)));
+    let (pieces, matrices) = (terms.div_ceil(each), |count| Packed::many_bytes(count, terms, channels));
     block
         + match for_weights {
             true => {
-                Scratch::many_bytes(pieces * FOUR, PIECE, channels)
-                    + rooms.max(workers(threads, pieces) * Scratch::bytes(PIECE, channels))
+                Scratch::many_bytes(pieces * FOUR, each, channels)
+                    + rooms.max(workers(threads, pieces) * Scratch::bytes(each, channels))
             }
-            false => matrices(FOUR) + rooms.max(workers(threads, POSITIONS) * matrices(1)),
+            false => matrices(FOUR) + rooms.max(workers(threads, bands) * matrices(1)),
         }
 }
