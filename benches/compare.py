@@ -1,0 +1,167 @@
+"""Time leanburn beside its peers, in turns, and write benches/results.json and the docs' tables from it.
+
+    python benches/compare.py                  # every case, then how the PPF-FoldNet step scales
+    python benches/compare.py --isa avx2       # with both sides held to AVX2
+    python benches/compare.py gan-step         # only some cases; the file keeps the other rows
+    python benches/compare.py --device cuda    # on a card
+
+It needs PyTorch and OpenCV, and an idle machine. Each answer is checked at the size that is timed.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cases import CASES, PPF, Case
+from report import RESULTS, ROOT, publish, tables
+
+Row = dict[str, Any]
+AVX2 = {"LEANBURN_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+AVX2["OPENCV_CPU_DISABLE"] = "AVX512-SKX,AVX512F"
+
+
+@dataclass
+class Runner:
+    device: str
+    threads: int
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def run(self, *words: object, may_fail: bool = False) -> Any:
+        """The JSON on its last line."""
+        threads = dict.fromkeys(["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], str(self.threads))
+        environment = {**os.environ, **threads, **self.environment}
+        done = subprocess.run([str(word) for word in words], cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode and not may_fail:
+            sys.exit(f"{done.stderr}\n{words} exited with {done.returncode}")
+        return {"failed": done.stderr.strip().splitlines()[-1]} if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+    def cargo(self, command: str, *words: object) -> Any:
+        features = [] if self.device == "cpu" else ["--features", self.device]
+        return self.run("cargo", command, "--quiet", *features, *words)
+
+    def leanburn(self, *words: object) -> Any:
+        return self.cargo("run", "--release", "--", words[0], "--json", "--set", f"threads={self.threads}", "--device", self.device, *words[1:])
+
+    def kernel(self, name: str) -> Row:
+        return self.cargo("bench", "--bench", "kernels", "--", name, self.device)
+
+    def steps(self, subject: str, runs: int, *settings: str) -> Row:
+        """Timed steps on the planner's own plan, after one to warm up."""
+        with tempfile.TemporaryDirectory() as folder:
+            return self.leanburn("bench-worker", *subject.split(), "--runs", runs, "--result", f"{folder}/result", *settings)
+
+    def peer(self, case: Case, variant: str) -> Row:
+        """A variant that does not fit a card has failed."""
+        words = [sys.executable, "reference/peer.py", case.name, "--variant", variant, "--runs", case.peer_runs, "--device", self.device]
+        found = self.run(*words, may_fail=self.device != "cpu")
+        return found if "failed" in found else {**found, "seconds": found["all_seconds"], "peak_rss_bytes": found["peak_rss_mib"] << 20}
+
+
+def summarised(turns: list[Row]) -> Row:
+    seconds = [time for turn in turns for time in turn["seconds"]]
+    row = {"seconds": statistics.median(seconds), "least": min(seconds), "most": max(seconds), "runs": len(seconds)}
+    for peak in ("peak_rss_bytes", "peak_device_bytes"):
+        if turns[0].get(peak):
+            row[peak] = max(turn[peak] for turn in turns)
+    return row
+
+
+def checked(runner: Runner, case: Case, subject: str) -> list[Row]:
+    """`leanburn bench` holds the planner's chunk to `plain`. It times the other strategies too, where the plot shows them."""
+    chunk = runner.leanburn("summary", *subject.split())["chunk"]
+    sweep = ["plain,chunked,fused", f"4,{chunk}"] if case.is_plotted and not runner.environment else ["fused", chunk]
+    rows = runner.leanburn("bench", *subject.split(), "--strategies", sweep[0], "--chunks", sweep[1], "--runs", 1)["rows"]
+    rows = [row for row in rows if row.get("error") is not None]
+    if not rows or not all(row["error"] <= case.tolerance for row in rows):
+        sys.exit(f"{case.name}: the answer is wrong, or plain could not check it: {rows}")
+    return rows
+
+
+def compare(runner: Runner, case: Case, rounds: int, variants: list[str]) -> Row:
+    """Every variant of the peer runs once, and the fastest in every round."""
+    strategies = checked(runner, case, case.subject) if case.subject else []
+    ours: list[Row] = []
+    peers: dict[str, list[Row]] = {variant: [] for variant in variants}
+    for _ in range(rounds):
+        ours.append(runner.steps(case.subject, case.runs) if case.subject else runner.kernel(case.name))
+        for variant in variants:
+            peers[variant].append(runner.peer(case, variant))
+        peers = {variant: turns for variant, turns in peers.items() if "failed" not in turns[0]}
+        variants = sorted(peers, key=lambda variant: summarised(peers[variant])["seconds"])[:1]
+    row: Row = {"ours": summarised(ours), "peers": {variant: summarised(turns) for variant, turns in peers.items()}, "strategies": strategies}
+    if case.gflop:
+        row["gflops"] = case.gflop / row["ours"]["seconds"]
+        if runner.device == "cpu":
+            row["share_of_limit"] = row["gflops"] / runner.kernel("limits")["multiply_add_gflops"]
+    else:
+        row["gigabytes_per_second"] = case.gigabytes / row["ours"]["seconds"]
+        if runner.device == "cpu":
+            pairs = (pair for turn in ours for pair in zip(turn["read_seconds"], turn["seconds"]))
+            row["share_of_limit"] = statistics.median(read / seconds for read, seconds in pairs)
+    return row
+
+
+def scaling(runner: Runner, rounds: int) -> Row:
+    """A PPF-FoldNet step. Rounds put each case beside the one that it is compared with, since machines drift."""
+
+    def of_scan(patches: int, budget: str, steps: int) -> Row:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = [f"train.batch={patches}", f"memory.budget={budget}", f"train.steps={steps}", f"train.out={folder}", "train.pictures=false"]
+            report = runner.leanburn("train", *PPF.split(), *(word for setting in settings for word in ("--set", setting)))
+        return {**report, "seconds": [report["seconds_per_step"]]}
+
+    budgets = ["96MiB", "1TiB"] if runner.device == "cpu" else ["1GiB", "1TiB"]
+    full = list(zip(*([of_scan(2048, budget, 1 if runner.device == "cpu" else 10) for budget in budgets] for _ in range(rounds))))
+    found = {"budgets": {budget: summarised(list(turns)) for budget, turns in zip(budgets, full)}}
+    if runner.device == "cpu":
+        sizes = [of_scan(patches, "1TiB", max(1, 1024 // patches)) for patches in (32, 256, 20_480)]
+        found["patches"] = dict(zip(["32", "256", "20480"], (summarised([size]) for size in sizes)), **{"2048": found["budgets"]["1TiB"]})
+        pairs = [[runner.steps(f"{PPF} --input 128,1024,4", 2, "--set", f"threads={count}") for count in (1, 2)] for _ in range(rounds + 1)]
+        found["threads"] = {str(count): summarised(list(turns)) for count, turns in zip((1, 2), zip(*pairs))}
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    names = [*(case.name for case in CASES), "scaling"]
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; or none, to write only the docs")
+    parser.add_argument("--isa", choices=["native", "avx2"], default="native")
+    parser.add_argument("--device", choices=["cpu", "cuda", "wgpu"], default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - {*names, "none"}:
+        parser.error(f"there is no case {unknown.pop()}")
+    chosen, runner = args.cases or names, Runner(args.device, args.threads, AVX2 if args.isa == "avx2" else {})
+    results: Row = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"format": 1}
+    key = args.isa if args.device == "cpu" else args.device
+    if chosen != ["none"]:
+        device = next(found for found in runner.cargo("run", "--release", "--", "devices", "--json")["devices"] if found["device"] == args.device)
+        if device["is_software"]:
+            sys.exit(f"{device['name']} is no GPU, and its times would say nothing about one")
+        processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(":\t ")
+        machine = {"processor": processor, "device": device["name"], "threads": args.threads, **runner.run(sys.executable, "reference/peer.py", "--about")}
+        results.setdefault(key, {})["machine"] = machine
+    for case in (case for case in CASES if case.name in chosen):
+        # Under AVX2, a variant that is natively far from the fastest is not tried again.
+        known = results.get("native", {}).get(case.name, {}).get("peers", {}) if args.isa == "avx2" else {}
+        near = [name for name, peer in known.items() if peer["seconds"] < 1.5 * min(other["seconds"] for other in known.values())]
+        results[key][case.name] = compare(runner, case, args.rounds, [] if args.device == "wgpu" else near or case.variants)
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    if "scaling" in chosen and args.isa == "native":
+        results[key]["scaling"] = scaling(runner, max(1, args.rounds - 1))
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    print("\n\n".join(tables(results[key]).values()))
+    if args.device == "cpu":
+        publish(results)
+
+
+if __name__ == "__main__":
+    main()
