@@ -60,7 +60,7 @@ fn the_pool_stays_under_the_budget_and_is_flat() {
     sandbox.refused(&format!("{train} --set memory.budget=10MiB"), &["memory.budget", "smallest budget"]);
     sandbox.refused(&format!("{train} --set memory.host_budget=30MiB"), &["memory.host_budget"]);
     sandbox.refused(
-        &format!("{train} --device {}:99", &GPU[..4]),
+        &format!("train {TINY} --device {}:99", &GPU[..4]),
         &["not on this machine", &format!("cpu, {}", &GPU[..4])],
     );
 }
