@@ -78,7 +78,9 @@ impl Lanes {
     /// `value`, where `u` lets it through.
     #[inline(always)]
     fn leak(&self, u: f32, value: f32) -> f32 {
-        if u > 0.0 { value } else { value * self.slope }
+        // Read inside the branch, the slope is vectorised as a gather.
+        let slope = self.slope;
+        value * if u > 0.0 { 1.0 } else { slope }
     }
 
     /// The gate's output for a run of `raw` values that starts at `channel`.
