@@ -45,7 +45,7 @@ CASES = [
     Case(
         "ppf-step",
         "PPF-FoldNet step, 128 patches",
-        ["accumulate", "compile", "eager", "checkpoint"],
+        ["onednn", "accumulate", "compile", "eager", "checkpoint"],
         f"{PPF} --input 128,1024,4",
         2e-9 * 128 * 1024 * PPF_STEP,
         is_plotted=True,
@@ -53,7 +53,7 @@ CASES = [
     Case(
         "ppf-encode",
         "PPF-FoldNet encode, 256 patches",
-        ["eager", "compile"],
+        ["onednn", "eager", "compile"],
         f"{PPF} --input 256,1024,4 --inference",
         2e-9 * 256 * 1024 * ENCODE,
         tolerance=1e-4,
@@ -61,9 +61,9 @@ CASES = [
     Case("voxel-infer", "Voxel block inference, 48³", ["channels-last", "contiguous"], f"{VOXEL} --inference", 2e-9 * 2 * CONVOLUTION, tolerance=1e-4),
     Case("voxel-step", "Voxel block step, 48³", ["channels-last", "contiguous"], VOXEL, 2e-9 * 5 * CONVOLUTION),
     # The two networks are about as large. They run forward five times, and there are seven products going back.
-    Case("gan-step", "DCGAN step, 128 images", ["eager"], "--config gan.toml --input 128,1,32,32", 2e-9 * 128 * 12 * GAN_NETWORK, runs=9, peer_runs=9),
+    Case("gan-step", "DCGAN step, 128 images", ["eager"], "--config gan.toml --input 128,1,32,32", 2e-9 * 128 * 12 * GAN_NETWORK, runs=25, peer_runs=15),
     Case("stream-max", "Max of 100 maps of `[128, 256, 256]`", ["loop"], gigabytes=4e-9 * 100 * 128 * 256 * 256, peer_runs=2),
     Case("window-count", "Channels in 40x40 windows of `[1, 1600, 512, 512]`", ["opencv"], gigabytes=4e-9 * 1600 * 512 * 512, peer_runs=5),
 ]
 # They split the batch, so their BatchNorm is not the whole batch's; or they update its statistics twice.
-INEXACT = {("ppf-step", "accumulate"), ("ppf-step", "compile"), ("ppf-step", "checkpoint")}
+INEXACT = {("ppf-step", variant) for variant in ("onednn", "accumulate", "compile", "checkpoint")}

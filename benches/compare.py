@@ -117,12 +117,13 @@ def scaling(runner: Runner, rounds: int) -> Row:
             report = runner.leanburn("train", *PPF.split(), *(word for setting in settings for word in ("--set", setting)))
         return {**report, "seconds": [report["seconds_per_step"]]}
 
-    budgets = ["96MiB", "1TiB"] if runner.device == "cpu" else ["1GiB", "1TiB"]
-    full = list(zip(*([of_scan(2048, budget, 1 if runner.device == "cpu" else 10) for budget in budgets] for _ in range(rounds))))
-    found = {"budgets": {budget: summarised(list(turns)) for budget, turns in zip(budgets, full)}}
-    if runner.device == "cpu":
-        sizes = [of_scan(patches, "1TiB", max(1, 1024 // patches)) for patches in (32, 256, 20_480)]
-        found["patches"] = dict(zip(["32", "256", "20480"], (summarised([size]) for size in sizes)), **{"2048": found["budgets"]["1TiB"]})
+    is_cpu = runner.device == "cpu"
+    budgets = ["96MiB" if is_cpu else "1GiB", "1TiB"]
+    runs = [(2048, budget, 1 if is_cpu else 10) for budget in budgets] + ([(32, "1TiB", 32), (256, "1TiB", 4)] if is_cpu else [])
+    rows = [summarised(list(turns)) for turns in zip(*([of_scan(*run) for run in runs] for _ in range(rounds)))]
+    found = {"budgets": dict(zip(budgets, rows))}
+    if is_cpu:
+        found["patches"] = {"32": rows[2], "256": rows[3], "2048": rows[1], "20480": summarised([of_scan(20_480, "1TiB", 1)])}
         pairs = [[runner.steps(f"{PPF} --input 128,1024,4", 2, "--set", f"threads={count}") for count in (1, 2)] for _ in range(rounds + 1)]
         found["threads"] = {str(count): summarised(list(turns)) for count, turns in zip((1, 2), zip(*pairs))}
     return found
@@ -156,7 +157,7 @@ def main() -> None:
         results[key][case.name] = compare(runner, case, args.rounds, [] if args.device == "wgpu" else near or case.variants)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     if "scaling" in chosen and args.isa == "native":
-        results[key]["scaling"] = scaling(runner, max(1, args.rounds - 1))
+        results[key]["scaling"] = scaling(runner, args.rounds)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     print("\n\n".join(tables(results[key]).values()))
     if args.device == "cpu":
