@@ -124,7 +124,7 @@ def scaling(runner: Runner, rounds: int) -> Row:
     found = {"budgets": dict(zip(budgets, rows))}
     if is_cpu:
         found["patches"] = {"32": rows[2], "256": rows[3], "2048": rows[1], "20480": summarised([of_scan(20_480, "1TiB", 1)])}
-        pairs = [[runner.steps(f"{PPF} --input 128,1024,4", 2, "--set", f"threads={count}") for count in (1, 2)] for _ in range(rounds + 1)]
+        pairs = [[runner.steps(f"{PPF} --input 128,1024,4", 2, "--set", f"threads={count}") for count in (1, 2)] for _ in range(3 * rounds)]
         found["threads"] = {str(count): summarised(list(turns)) for count, turns in zip((1, 2), zip(*pairs))}
     return found
 
