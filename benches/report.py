@@ -68,17 +68,20 @@ def plot(name: str, title: str, row: Row) -> str:
     ours = [(found["strategy"] + ("" if found["strategy"] == "plain" else f", chunks of {found['chunk']}"), found, "#0b6bcb") for found in row["strategies"]]
     points = ours + [(f"PyTorch {named(name, variant)}", peer, "#d9531e") for variant, peer in row["peers"].items()]
 
+    times, steps = [point["seconds"] for _, point, _ in points], [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)]
+    least, most = max(step for step in steps if step < min(times)), min(step for step in steps if step > max(times))
+
     def x(mebibytes: float) -> float:
         return 70 + 700 * math.log2(mebibytes / 32) / 8
 
     def y(seconds: float) -> float:
-        return 420 - 360 * math.log10(seconds) / math.log10(50)
+        return 420 - 360 * math.log(seconds / least) / math.log(most / least)
 
     parts = [f'<rect width="900" height="480" fill="white"/><text x="450" y="30" font-size="18" text-anchor="middle">{title}</text>']
     for size in (32 << power for power in range(9)):
         parts.append(f'<path d="M{x(size):.0f} 60V420" stroke="#ddd"/><text x="{x(size):.0f}" y="440" text-anchor="middle">{size:,}</text>')
-    for seconds in (1, 2, 5, 10, 20, 50):
-        parts.append(f'<path d="M70 {y(seconds):.0f}H770" stroke="#ddd"/><text x="60" y="{y(seconds) + 4:.0f}" text-anchor="end">{seconds} s</text>')
+    for seconds in (step for step in steps if least <= step <= most):
+        parts.append(f'<path d="M70 {y(seconds):.0f}H770" stroke="#ddd"/><text x="60" y="{y(seconds) + 4:.0f}" text-anchor="end">{seconds:g} s</text>')
     parts.append('<text x="420" y="466" text-anchor="middle">peak RSS in MiB</text>')
     labels: list[tuple[float, float]] = []
     for label, point, colour in sorted(points, key=lambda point: -point[1]["seconds"]):
