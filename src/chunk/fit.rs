@@ -13,7 +13,7 @@ use super::check::{self, Inventory};
 use super::engine::Engine;
 use super::pass::{self, Flow, Goal, Pass};
 use super::{Chunks, Error, Split};
-use crate::memory::{self, ModuleSize, Profiler, process, stock};
+use crate::memory::{self, ModuleSize, Profiler, gemm, process};
 use crate::size::{Bytes, FLOAT, MIB, grouped};
 use crate::table::table;
 
@@ -119,9 +119,9 @@ impl Chunks {
         let (whole, profiler, inventory) =
             (Self::new(samples, samples), Profiler::new()?, Inventory::of(model));
         memory::image::settle();
-        stock::settle_matmul_residue();
+        gemm::settle_residue();
         if inventory.has_convolutions {
-            stock::keep_matmuls_on_their_threads();
+            gemm::keep_matmuls_on_their_threads();
         }
         let mut prober = Prober { model, norm_calls: check::norm_calls(model, &mut run)?, run, profiler };
         let stretches = prober.stretches(samples, &inventory)?;

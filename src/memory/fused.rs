@@ -1,5 +1,6 @@
 //! What the fused ops allocate. Scratch sizes come from the kernels' own functions.
 
+use super::gemm::Left;
 use super::stock::matmul_scratch;
 use super::tape::{Op, Tape, Value};
 use crate::ops::chamfer;
@@ -95,7 +96,9 @@ impl Tape {
             },
             false => Op {
                 saves: both + sets * m * size_of::<i64>(),
-                forward_scratch: sets * n * m * FLOAT + matmul_scratch(sets * n, a.width(), m) + 2 * both,
+                forward_scratch: sets * n * m * FLOAT
+                    + matmul_scratch(Left::RowMajor, [sets * n, a.width(), m])
+                    + 2 * both,
                 backward_scratch: 3 * both,
                 ..Op::default()
             },

@@ -5,6 +5,7 @@
 
 mod allocator;
 mod fused;
+pub(crate) mod gemm;
 pub(crate) mod gpu;
 pub(crate) mod image;
 pub(crate) mod ledger;
@@ -16,7 +17,7 @@ pub(crate) mod planner;
 pub(crate) mod process;
 mod profiler;
 mod spatial;
-pub(crate) mod stock;
+mod stock;
 pub(crate) mod tape;
 
 pub use allocator::CountingAllocator;

@@ -94,7 +94,7 @@ impl Plan {
         super::image::settle();
         on_threads(self.threads, || {
             if self.strategy != Strategy::Fused {
-                super::stock::settle_matmul_residue();
+                super::gemm::settle_residue();
             }
             work()
         })

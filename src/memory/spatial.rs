@@ -1,7 +1,7 @@
 //! What the layers of convolutional models allocate: Burn's own on Flex, as read in the source of
 //! Burn 0.22.1, and the fused ones.
 
-use super::stock::gemm_packing;
+use super::gemm::{self, Left};
 use super::tape::{InputGradients, Op, Tape, Value};
 use crate::ops::conv::{self, Direction, Geometry};
 use crate::ops::{gate, voxelize};
@@ -16,7 +16,8 @@ const FOLDED_BYTES: usize = 8 * MIB;
 /// a tile of `positions`, which for a weight's gradient holds the whole grid once for every tap.
 fn unfolding(samples: usize, positions: usize, terms: usize, outputs: usize, threads: usize) -> usize {
     let (tile, tiles) = (positions.min(UNFOLDED), samples * positions.div_ceil(UNFOLDED));
-    threads.min(tiles) * (tile * (terms + outputs) * FLOAT + gemm_packing(outputs, terms, tile))
+    threads.min(tiles)
+        * (tile * (terms + outputs) * FLOAT + gemm::packing(Left::RowMajor, [outputs, terms, tile]))
 }
 
 /// Besides the output: from fine to coarse, back, and for the weight.
@@ -24,12 +25,14 @@ fn stock_scratch(geometry: &Geometry, threads: usize) -> [usize; 3] {
     let Geometry { samples, fine, mut coarse, .. } = *geometry;
     let dropped = coarse.len(samples);
     if geometry.stride[0] == 1 && !geometry.is_transposed {
-        coarse.size[0] = fine.size[0] + 2 * geometry.even_padding()[0] + 1 - geometry.kernel[0];
+        // This slab stands for all. One at an end of its grid is padded at both, and drops the slices that adds.
+        coarse.size[0] = (coarse.size[0] + geometry.kernel[0] / 2).min(fine.size[0]);
     }
     let [fine_bytes, coarse_bytes] = [fine, coarse].map(|side| side.len(samples) * FLOAT);
     let (dropped, terms, weights) =
         (coarse_bytes - dropped * FLOAT, geometry.terms(), geometry.weights() * FLOAT);
-    let folded = (terms * coarse.volume() * FLOAT).min(FOLDED_BYTES.max(terms * FLOAT));
+    let tile = coarse.volume().min((FOLDED_BYTES / FLOAT / terms).max(1));
+    let folding = tile * terms * FLOAT + gemm::packing(Left::Transposed, [terms, coarse.channels, tile]);
     // The gradient of slices that were dropped is padded into a tensor of its own.
     let padded = if dropped > 0 { coarse_bytes } else { 0 };
     [
@@ -37,9 +40,7 @@ fn stock_scratch(geometry: &Geometry, threads: usize) -> [usize; 3] {
             + 2 * fine_bytes
             + weights
             + unfolding(samples, coarse.volume(), terms, coarse.channels, threads),
-        padded
-            + coarse_bytes
-            + threads.min(samples) * (folded + gemm_packing(terms, coarse.channels, folded / FLOAT / terms)),
+        padded + coarse_bytes + threads.min(samples) * folding,
         padded
             + 2 * (fine_bytes + coarse_bytes)
             + unfolding(fine.channels, geometry.taps(), samples * coarse.volume(), coarse.channels, threads),

@@ -1,40 +1,13 @@
 //! What Burn's own layers allocate on Flex, as read in the source of Burn 0.22.1. Channels are last.
 
+use super::gemm::{self, Left};
 use super::tape::{InputGradients, Op, Tape, Value};
 use crate::size::FLOAT;
 
-/// The most terms that the `gemm` crate sums in one block.
-const GEMM_DEPTH: usize = 1024;
-
 /// For `[rows, depth]` by `[depth, columns]`. Flex makes an empty tensor as bytes and then copies them
-/// to align them, so the output exists twice before `gemm` packs a block of each operand.
-pub(super) fn matmul_scratch(rows: usize, depth: usize, columns: usize) -> usize {
-    (rows * columns * FLOAT).max(gemm_packing(rows, depth, columns))
-}
-
-/// The rows are packed only if they are transposed, which makes them a layer's inputs, or if the columns
-/// are so many that the output is larger anyway.
-pub(super) fn gemm_packing(rows: usize, depth: usize, columns: usize) -> usize {
-    depth.div_ceil(depth.div_ceil(GEMM_DEPTH))
-        * (rows.min(depth) + columns.min(GEMM_DEPTH)).next_multiple_of(64)
-        * FLOAT
-}
-
-/// The packing buffers that stay with the threads once they have run Burn's matmul.
-pub(crate) fn matmul_residue(threads: usize) -> usize {
-    threads * gemm_common::cache::CACHE_INFO[1].cache_bytes
-}
-
-/// Gives every thread its buffer now. With fewer cores than threads, chance would decide which get one.
-pub(crate) fn settle_matmul_residue() {
-    rayon::broadcast(|_| gemm_common::gemm::L2_SLAB.with(|_| ()));
-}
-
-/// Burn's convolution runs a threaded matmul on each of its tiles. A thread that waits for one takes
-/// another tile meanwhile, and chance then decides how many are unfolded at once. This stops that, for the
-/// whole process; the tiles still run in parallel.
-pub(crate) fn keep_matmuls_on_their_threads() {
-    gemm_common::gemm::set_threading_threshold(usize::MAX);
+/// to align them, so the output exists twice before `gemm` packs its operands.
+pub(super) fn matmul_scratch(left: Left, sizes @ [rows, _, columns]: [usize; 3]) -> usize {
+    (rows * columns * FLOAT).max(gemm::packing(left, sizes))
 }
 
 impl Op {
@@ -70,9 +43,9 @@ impl Tape {
             shape,
             parameters,
             saves_inputs: true,
-            forward_scratch: matmul_scratch(rows, inputs, outputs),
-            backward_scratch: matmul_scratch(rows, outputs, inputs)
-                .max(matmul_scratch(inputs, rows, outputs)),
+            forward_scratch: matmul_scratch(Left::RowMajor, [rows, inputs, outputs]),
+            backward_scratch: matmul_scratch(Left::RowMajor, [rows, outputs, inputs])
+                .max(matmul_scratch(Left::Transposed, [inputs, rows, outputs])),
             ..Op::default()
         };
         self.apply(layer, vec![input], op)

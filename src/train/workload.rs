@@ -8,7 +8,7 @@ use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::memory::ledger::{Block, Forecast, GpuNeeds, Kind, LayerUse, Ledger};
 use crate::memory::plan::{Plan, Strategy};
 use crate::memory::planner::{Job, Pace};
-use crate::memory::{process, stock};
+use crate::memory::{gemm, process};
 use crate::models::{Objective, Part, Work};
 use crate::size::{FLOAT, KIB};
 
@@ -135,7 +135,7 @@ impl<'a> Workload<'a> {
             self.config.model.weights.as_ref().is_none_or(|path| has_extension(path, "safetensors"));
         ledger.touch(Kind::Scratch, loaded + if is_streamed { 1 } else { 3 } * self.largest_layer * FLOAT);
         let _packing = (plan.strategy != Strategy::Fused && !ledger.is_on_gpu())
-            .then(|| ledger.hold(Kind::Scratch, stock::matmul_residue(plan.threads)));
+            .then(|| ledger.hold(Kind::Scratch, gemm::residue(plan.threads)));
         let is_training = self.work == Work::Train;
         let _last_good = is_training.then(|| ledger.hold(Kind::Weights, self.weight_bytes));
         let state = self.config.optimizer.buffers().len() * self.parameters("") * FLOAT;

@@ -23,8 +23,8 @@ use super::{Architecture, Model, Part, Preview, stored};
 use crate::chunk::{self, Chunks, Flow, Outcome, Pass};
 use crate::data::{Batch, Preparation};
 use crate::error::Result;
+use crate::memory::gemm;
 use crate::memory::plan::Strategy;
-use crate::memory::stock;
 use crate::ops::gate::Gated;
 use crate::random::{Key, Purpose};
 use crate::settings::Settings;
@@ -171,7 +171,7 @@ pub(super) struct Built<D> {
 
 impl<D: Design> Built<D> {
     pub(super) fn boxed(design: &D, seed: u64, device: &Device) -> Box<dyn Model> {
-        stock::keep_matmuls_on_their_threads();
+        gemm::keep_matmuls_on_their_threads();
         Box::new(Self { design: design.clone(), network: Network::new(design, seed, device) })
     }
 

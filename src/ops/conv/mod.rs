@@ -64,7 +64,7 @@ pub(crate) fn reference(
 
 impl Geometry {
     /// What [`reference`] pads by. A slab at one end of a grid gets slices at the other that it then drops.
-    pub(crate) fn even_padding(&self) -> [usize; 3] {
+    fn even_padding(&self) -> [usize; 3] {
         let end = self.corner(0, self.coarse.size[0] - 1) + self.kernel[0] as isize;
         let after = (end - self.fine.size[0] as isize).max(0) as usize;
         [self.before[0].max(after), self.before[1], self.before[2]]
