@@ -32,10 +32,10 @@ pub(super) fn packing(left: Left, [rows, depth, columns]: [usize; 3]) -> usize {
     let [wide, tall] = register_tile();
     let [all_columns, all_rows] = [columns.next_multiple_of(wide), rows.next_multiple_of(tall)];
     // It computes the transposed product, so its m is our columns.
-    let KernelParams { kc, mc, nc } = match rows.max(columns) {
-        ..=64 => KernelParams { kc: depth.min(512), mc: columns, nc: all_rows },
-        _ => kernel_params(columns, rows, depth, wide, tall, FLOAT),
-    };
+    let blocks = |depth| kernel_params(columns, rows, depth, wide, tall, FLOAT);
+    let KernelParams { mc, nc, .. } = blocks(depth);
+    // It splits the depth evenly. Counting the longest block keeps more samples from taking less.
+    let terms = depth.min(blocks(1 << 20).kc);
     let tiles_without_packing = match left {
         Left::RowMajor => get_rhs_packing_threshold(),
         Left::Transposed => 2,
@@ -47,7 +47,7 @@ pub(super) fn packing(left: Left, [rows, depth, columns]: [usize; 3]) -> usize {
     };
     // More columns go piece by piece through the thread's own buffer.
     let packed_columns = if columns <= 2 * mc { all_columns } else { 0 };
-    kc * (packed_rows + packed_columns) * FLOAT
+    terms * (packed_rows + packed_columns) * FLOAT
 }
 
 /// The buffers that stay with the threads once they have run Burn's matmul.

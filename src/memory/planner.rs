@@ -252,7 +252,7 @@ impl Request {
     }
 }
 
-/// The largest count up to `limit` that `fits`, or 0. More never takes less.
+/// The largest count up to `limit` that `fits`, or 0. Where more takes less, it may be a smaller one that fits.
 fn most(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
     if fits(limit) {
         return limit;

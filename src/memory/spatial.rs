@@ -16,21 +16,23 @@ const FOLDED_BYTES: usize = 8 * MIB;
 /// a tile of `positions`, which for a weight's gradient holds the whole grid once for every tap.
 fn unfolding(samples: usize, positions: usize, terms: usize, outputs: usize, threads: usize) -> usize {
     let (tile, tiles) = (positions.min(UNFOLDED), samples * positions.div_ceil(UNFOLDED));
-    threads.min(tiles)
-        * (tile * (terms + outputs) * FLOAT + gemm::packing(Left::RowMajor, [outputs, terms, tile]))
+    let bytes =
+        |tile| tile * (terms + outputs) * FLOAT + gemm::packing(Left::RowMajor, [outputs, terms, tile]);
+    // Only a narrow tile is packed whole, so a smaller chunk's, or a grid's last, can take more.
+    threads.min(tiles) * (16..tile).step_by(16).map(bytes).fold(bytes(tile), usize::max)
 }
 
 /// Besides the output: from fine to coarse, back, and for the weight.
-fn stock_scratch(geometry: &Geometry, threads: usize) -> [usize; 3] {
+fn stock_scratch(geometry: &Geometry, is_slab: bool, threads: usize) -> [usize; 3] {
     let Geometry { samples, fine, mut coarse, .. } = *geometry;
-    let dropped = coarse.len(samples);
-    if geometry.stride[0] == 1 && !geometry.is_transposed {
-        // This slab stands for all. One at an end of its grid is padded at both, and drops the slices that adds.
-        coarse.size[0] = (coarse.size[0] + geometry.kernel[0] / 2).min(fine.size[0]);
+    // One slab stands for all. That at an end of the grid is padded at both, and drops the slices this adds.
+    let added = if is_slab { geometry.kernel[0] / 2 } else { 0 };
+    let dropped = added * coarse.len(samples) / coarse.size[0] * FLOAT;
+    if is_slab {
+        coarse.size[0] = (coarse.size[0] + added).min(fine.size[0]);
     }
     let [fine_bytes, coarse_bytes] = [fine, coarse].map(|side| side.len(samples) * FLOAT);
-    let (dropped, terms, weights) =
-        (coarse_bytes - dropped * FLOAT, geometry.terms(), geometry.weights() * FLOAT);
+    let (terms, weights) = (geometry.terms(), geometry.weights() * FLOAT);
     let tile = coarse.volume().min((FOLDED_BYTES / FLOAT / terms).max(1));
     let folding = tile * terms * FLOAT + gemm::packing(Left::Transposed, [terms, coarse.channels, tile]);
     // The gradient of slices that were dropped is padded into a tensor of its own.
@@ -54,10 +56,11 @@ impl Tape {
         layer: &str,
         input: Value,
         geometry: &Geometry,
+        is_slab: bool,
         shape: Vec<usize>,
         parameters: usize,
     ) -> Value {
-        let [coarsening, refining, of_weight] = stock_scratch(geometry, self.threads);
+        let [coarsening, refining, of_weight] = stock_scratch(geometry, is_slab, self.threads);
         let (forward, back) =
             if geometry.is_transposed { (refining, coarsening) } else { (coarsening, refining) };
         let of_input = if input.is_tracked() { back.max(input.bytes()) } else { 0 };

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::unit::widened;
 use super::{Design, Engine, Scorer, Slab, UnitSpec};
+use crate::chunk::Split;
 use crate::chunk::rehearsal::{PaperFlow, PaperPass};
 use crate::data::PaperBatch;
 use crate::memory::plan::{Plan, Strategy};
@@ -86,6 +87,9 @@ impl Engine for Paper<'_> {
 
     fn unit(&mut self, index: usize, input: Gated, slab: Option<&Slab>) -> Result<Gated, Value> {
         let (spec, is_fused) = (&self.units[index], self.is_fused());
+        // A rank's share can end inside a grid, however large the chunk.
+        let Split { slices, chunk, share, .. } = self.batch.split;
+        let is_slab = slices > 1 && (chunk < slices || !share.is_alone());
         let (geometry, tape) = (spec.geometry(widened(&input.raw.shape), slab), &mut self.pass.tape);
         let output = geometry.output().shape(geometry.samples);
         let (shape, name) = ([&output[..1], &output[4 - spec.axes..]].concat(), &spec.name);
@@ -93,7 +97,7 @@ impl Engine for Paper<'_> {
         let mut raw = match spec.axes {
             _ if is_fused => tape.fused_conv(name, input.raw, &geometry, shape, parameters),
             1 => tape.linear_with(name, input.raw, spec.channels[1], parameters),
-            _ => tape.conv(name, input.raw, &geometry, shape, parameters),
+            _ => tape.conv(name, input.raw, &geometry, is_slab, shape, parameters),
         };
         if let Some((name, _)) = &spec.norm {
             raw = if is_fused { self.pass.gate(name, raw) } else { self.pass.batch_norm(name, raw) }?;
