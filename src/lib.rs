@@ -3,15 +3,17 @@
 //! Most of it is used through the `leanburn` and `train` commands. As a library it offers:
 //!
 //! - [`chunk`]: exact chunked training, a summary and a budget for your own Burn model;
+//! - [`nn`]: a convolution block and a point MLP on the fused kernels, as trainable Burn modules;
 //! - [`ops`]: fused operations on Burn tensors, with gradients;
 //! - [`memory`]: the size of any Burn module, and the measured memory of running it;
-//! - [`models`]: trained models of the zoo as Burn modules.
+//! - [`models`]: the zoo's models as Burn modules, trained or afresh.
 
 pub mod chunk;
 #[doc(hidden)]
 pub mod cli;
 pub mod memory;
 pub mod models;
+pub mod nn;
 pub mod ops;
 
 mod cloud;

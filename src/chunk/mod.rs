@@ -195,7 +195,6 @@ impl Chunks {
         run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
         digest: coupling::Digest<D>,
     ) -> Result<Engine, Error> {
-        static STEPS: AtomicU64 = AtomicU64::new(0);
         let is_checked = self.norm_calls.is_none() && !self.split.is_whole && self.split.samples > 1;
         if is_checked {
             coupling::check_first_pair(model, run, digest)?;
@@ -203,7 +202,13 @@ impl Chunks {
         if self.norm_calls.is_none() && !self.split.share.is_alone() {
             ranks::check_agreement(model, self.split.samples)?;
         }
-        let seed = self.seed.unwrap_or_else(|| STEPS.fetch_add(1, Ordering::Relaxed));
+        let seed = self.seed.unwrap_or_else(next_seed);
         Ok(Engine { split: self.split, norm_calls: 0, seed, is_checked })
     }
+}
+
+/// For the dropout of a step that has no seed of its own.
+fn next_seed() -> u64 {
+    static STEPS: AtomicU64 = AtomicU64::new(0);
+    STEPS.fetch_add(1, Ordering::Relaxed)
 }

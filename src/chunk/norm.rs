@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::pass::{Flow, Goal, Pass, Stop, Visit};
 use crate::graph::BatchStatistics;
-use crate::ops::deferred::reference;
+use crate::ops::deferred::{self, reference};
 
 /// In place of Burn's `BatchNorm`, for any number of axes.
 ///
@@ -32,13 +32,6 @@ pub(crate) struct Moments {
     pub(crate) mean: Tensor<1>,
     /// The sum of squares about `mean`.
     pub(crate) squares: Tensor<1>,
-}
-
-/// Normalising as `(z - mean) * scale + shift`, per channel.
-pub(crate) struct Affine {
-    pub(crate) mean: Tensor<1>,
-    pub(crate) scale: Tensor<1>,
-    pub(crate) shift: Tensor<1>,
 }
 
 impl BatchNorm {
@@ -89,18 +82,8 @@ impl BatchNorm {
     /// # Panics
     /// If the second axis is not the norm's channels.
     pub fn forward<const D: usize>(&self, input: Tensor<D>, pass: &mut Pass) -> Flow<Tensor<D>> {
-        let (shape, [channels]) = (input.dims(), self.running_mean.value().dims());
-        assert!(shape.get(1) == Some(&channels), "BatchNorm: expected [_, {channels}, ..], found {shape:?}");
-        if !self.is_frozen() {
-            pass.visits.push(Visit {
-                norm: self.id(),
-                shape: shape.into(),
-                live_bytes: crate::system::allocator::live(),
-            });
-            if let Some(Some(adjoint)) = pass.adjoints.get(pass.leaves.len()).filter(|_| input.is_tracked()) {
-                pass.corrections.push(adjoint.correction(input.clone()));
-            }
-        }
+        let shape = input.dims();
+        self.visit(pass, &shape, input.is_tracked(), |adjoint| adjoint.correction(input.clone()));
         if pass.goal == Goal::Whole && !self.is_frozen() {
             let count = input.shape().num_elements() / shape[1];
             let found = batch_norm_train(input, self.weight(), self.bias(), self.epsilon);
@@ -108,10 +91,62 @@ impl BatchNorm {
             self.observe(pass, count, mean, variance);
             return Ok(found.output);
         }
-        let Affine { mean, scale, shift } =
-            self.affine(pass, input.is_tracked(), || Moments::of(input.clone()))?;
+        let [mean, scale, shift] = self.affine(pass, input.is_tracked(), || Moments::of(input.clone()))?;
         // Adding spares the backward pass a negated copy of the whole gradient.
         Ok((input + per_channel(mean.neg())) * per_channel(scale) + per_channel(shift))
+    }
+
+    /// One call of the norm on an input of `shape`, `[samples, channels, ..]`, for a kernel that applies it as
+    /// `(z - mean) * scale + shift`. Returns those three. `is_tracked` says whether the input has a gradient, and
+    /// `moments` gives each channel's mean and its sum of squares about that, if the pass needs them.
+    pub(crate) fn coefficients(
+        &self,
+        pass: &mut Pass,
+        shape: &[usize],
+        is_tracked: bool,
+        moments: impl Fn() -> [Tensor<1>; 2],
+    ) -> Flow<[Tensor<1>; 3]> {
+        let moments = || {
+            let [mean, squares] = moments();
+            Moments { count: shape.iter().product::<usize>() / shape[1], mean, squares }
+        };
+        self.visit(pass, shape, is_tracked, |adjoint| adjoint.correction_from(moments()));
+        self.affine(pass, is_tracked, moments)
+    }
+
+    /// The same for values with channels last, and so many axes of space before those.
+    pub(crate) fn of_channels_last(
+        &self,
+        raw: &Tensor<5>,
+        axes: usize,
+        pass: &mut Pass,
+    ) -> Flow<[Tensor<1>; 3]> {
+        let dims = raw.dims();
+        let shape = [&[dims[0], dims[4]], &dims[4 - axes..4]].concat();
+        self.coefficients(pass, &shape, raw.is_tracked(), || deferred::moments(raw.clone()))
+    }
+
+    /// Notes a call. If its adjoint is known, the pass gets the `correction` for that.
+    fn visit(
+        &self,
+        pass: &mut Pass,
+        shape: &[usize],
+        is_tracked: bool,
+        correction: impl FnOnce(&Adjoint) -> Tensor<1>,
+    ) {
+        let [channels] = self.running_mean.value().dims();
+        assert!(shape.get(1) == Some(&channels), "BatchNorm: expected [_, {channels}, ..], found {shape:?}");
+        if self.is_frozen() {
+            return;
+        }
+        pass.visits.push(Visit {
+            norm: self.id(),
+            shape: shape.into(),
+            live_bytes: crate::system::allocator::live(),
+        });
+        if let Some(Some(adjoint)) = pass.adjoints.get(pass.leaves.len()).filter(|_| is_tracked) {
+            pass.corrections.push(correction(adjoint));
+        }
     }
 
     fn id(&self) -> ParamId {
@@ -138,18 +173,27 @@ impl BatchNorm {
         });
     }
 
-    /// One call of the norm, for a kernel that folds it into its weights. `moments` is asked only by the
-    /// passes that end here. `is_tracked` says whether the input has a gradient.
-    pub(crate) fn affine(
+    /// The mean, scale and shift of this call. `moments` is asked only by a single pass, and by one that ends here.
+    fn affine(
         &self,
         pass: &mut Pass,
         is_tracked: bool,
         moments: impl FnOnce() -> Moments,
-    ) -> Flow<Affine> {
+    ) -> Flow<[Tensor<1>; 3]> {
         let call = pass.leaves.len();
         let [mean, variance] = match if self.is_frozen() { Goal::Eval } else { pass.goal } {
             Goal::Eval => [self.running_mean.value(), self.running_var.value()],
-            Goal::Whole => unreachable!("a single pass takes its own statistics"),
+            Goal::Whole => {
+                let Moments { count, mean, squares } = moments();
+                let variance = squares / count as f64;
+                self.observe(
+                    pass,
+                    count,
+                    mean.clone().without_autodiff(),
+                    variance.clone().without_autodiff(),
+                );
+                [mean, variance]
+            }
             Goal::StopAt(last) if last == call => return Err(Stop::reached(self.id(), moments())),
             goal @ (Goal::StopAt(_) | Goal::Finish | Goal::Adjoint(_) | Goal::Gradients) => {
                 let known =
@@ -167,7 +211,7 @@ impl BatchNorm {
                 pass.leaves[call].clone()
             }
         };
-        Ok(Affine { mean, scale: self.weight() / (variance + self.epsilon).sqrt(), shift: self.bias() })
+        Ok([mean, self.weight() / (variance + self.epsilon).sqrt(), self.bias()])
     }
 }
 
@@ -226,6 +270,13 @@ impl Adjoint {
             [&self.mean, &self.offset, &self.slope].map(|values| per_channel(values.clone()));
         let gradient = (input.clone().without_autodiff() - mean) * slope + offset;
         (input * gradient).sum()
+    }
+
+    /// The same from the input's moments.
+    fn correction_from(&self, Moments { count, mean, squares }: Moments) -> Tensor<1> {
+        let gap = mean - self.mean.clone();
+        let spread = squares + gap.clone().square() * count as f64;
+        (gap * self.offset.clone() * count as f64 + spread * self.slope.clone() / 2.0).sum()
     }
 }
 

@@ -123,6 +123,21 @@ impl<'a> Pass<'a> {
         completed(run(&mut Pass::new(Goal::Eval, &[], 0, 0..1)))
     }
 
+    /// Runs a function of a model in training mode on a whole batch, as a plain Burn loop does. Norms take the batch's
+    /// statistics, and update their running ones at once. Each call draws new dropout masks.
+    ///
+    /// # Errors
+    /// If the function fails, or a norm gets only one value in each channel.
+    pub fn train<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> Result<T, Error> {
+        let mut pass = Pass::new(Goal::Whole, &[], super::next_seed(), 0..1);
+        let output = completed(run(&mut pass))?;
+        if !pass.observations.iter().all(Observation::has_variance) {
+            return Err(Error::OneValue);
+        }
+        pass.observations.iter().for_each(Observation::apply);
+        Ok(output)
+    }
+
     /// As [`eval`](Self::eval), for a function that reads no data.
     pub(crate) fn infallible<T>(run: impl FnOnce(&mut Pass) -> Flow<T>) -> T {
         Self::eval(run).expect("only reading data can fail")

@@ -182,7 +182,8 @@ fn layers(summary: &Summary) -> String {
         ];
         let parameters = if layer.parameters == 0 { "-".into() } else { grouped(layer.parameters) };
         let shape = if layer.shape.is_empty() { String::new() } else { format!("{:?}", layer.shape) };
-        [layer.name.clone(), shape, parameters].into_iter().chain(sizes.map(size)).collect::<Vec<_>>()
+        let name = format!("{}{}", layer.name, if layer.falls_back { " *" } else { "" });
+        [name, shape, parameters].into_iter().chain(sizes.map(size)).collect::<Vec<_>>()
     };
     let network_of =
         |layer: &Layer| summary.networks.iter().position(|network| layer.name.starts_with(&network.name));
@@ -196,7 +197,9 @@ fn layers(summary: &Summary) -> String {
         );
     }
     rows.push(row(&Layer::total("all", summary.layers.iter())));
+    let has_fallback = summary.layers.iter().any(|layer| layer.falls_back);
     table(&header, 2, rows)
+        + if has_fallback { "\n* No fused kernel: it runs on Burn's own ops." } else { "" }
 }
 
 /// `plain` has no phase that the chosen plan lacks.

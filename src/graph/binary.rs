@@ -7,7 +7,7 @@ use super::{Call, Cost, Direction, Function, GradientRule, Kernels, Layer, Opera
 use crate::formats::onnx::{Graph as OnnxGraph, Name};
 use crate::memory::tape::{InputGradients, Op, Tape, Value};
 use crate::ops::conv::WeightCache;
-use crate::ops::deferred::Deferred;
+use crate::ops::deferred::{Deferred, lanes_bytes};
 use crate::ops::elementwise::{self, Strided, reference};
 use crate::ops::resample::{self, AxisMap, Resampling};
 use crate::size::FLOAT;
@@ -36,6 +36,10 @@ impl Layer for Add {
         }
     }
 
+    fn reads_deferred(&self, _: &[usize], kernels: Kernels) -> bool {
+        !kernels.is_on_gpu
+    }
+
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], _: &Call) -> Tensor<5> {
         inputs.remove(0) + inputs.remove(0)
     }
@@ -46,7 +50,12 @@ impl Layer for Add {
     }
 
     fn forward(&self, mut inputs: Vec<Deferred>, _: &[Tensor<1>], _: &Call, _: &WeightCache) -> Tensor<5> {
-        elementwise::add(inputs.remove(0).raw, inputs.remove(0).raw)
+        match (inputs.remove(0), inputs.remove(0)) {
+            (Deferred { raw: left, norm_act: None }, Deferred { raw: right, norm_act: None }) => {
+                elementwise::add(left, right)
+            }
+            (left, right) => left.plus(right),
+        }
     }
 
     fn gradient_rule(&self, _: usize) -> GradientRule {
@@ -54,7 +63,8 @@ impl Layer for Add {
     }
 
     fn cost(&self, _: Direction, call: &Call) -> Cost {
-        Self::cost_of(call.output_len(), call.kernels)
+        let cost = Self::cost_of(call.output_len(), call.kernels);
+        Cost { scratch_bytes: cost.scratch_bytes + 2 * lanes_bytes(call.output.channels()), ..cost }
     }
 
     fn onnx(&self, graph: &mut OnnxGraph, node: &OnnxNode) -> Name {

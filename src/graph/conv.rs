@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::onnx::{self, OnnxNode};
 use super::{
-    Call, Cost, Direction, Extent, GradientRule, Init, Layer, Reach, Role, Saved, Shape, TensorSpec,
+    Call, Cost, Direction, Extent, GradientRule, Init, Kernels, Layer, Reach, Role, Saved, Shape, TensorSpec,
 };
 use crate::formats::onnx::{Attribute, Graph as OnnxGraph, Name};
 use crate::memory::gemm::Left;
@@ -60,6 +60,8 @@ pub(crate) struct Conv {
     /// A linear layer's weight is then `[inputs, outputs]`.
     pub(crate) is_transposed: bool,
     pub(crate) has_bias: bool,
+    /// Only a [`GroupedConv`](super::GroupedConv) makes such a one, for the CPU's fused kernels.
+    pub(crate) is_depthwise: bool,
     /// Of the initial weights; `None` is PyTorch's default.
     pub(crate) initial_std: Option<f32>,
 }
@@ -69,7 +71,15 @@ impl Conv {
     pub(crate) fn new(channels: [usize; 2], own: &[Sliding]) -> Self {
         let mut windows = [Sliding::POINT; 3];
         windows[3 - own.len()..].copy_from_slice(own);
-        Self { axes: own.len(), channels, windows, is_transposed: false, has_bias: true, initial_std: None }
+        Self {
+            axes: own.len(),
+            channels,
+            windows,
+            is_transposed: false,
+            has_bias: true,
+            is_depthwise: false,
+            initial_std: None,
+        }
     }
 
     /// With an odd `kernel` it keeps the size of its input.
@@ -82,7 +92,7 @@ impl Conv {
     }
 
     /// Whether Burn runs it as a matmul.
-    fn is_linear(&self) -> bool {
+    pub(super) fn is_linear(&self) -> bool {
         self.windows == [Sliding::POINT; 3] && !self.is_transposed
     }
 
@@ -122,6 +132,7 @@ impl Conv {
             dilation: self.windows.map(|window| window.dilation),
             before,
             is_transposed: self.is_transposed,
+            is_depthwise: self.is_depthwise,
             has_slabs: call.has_slabs,
         }
     }
@@ -217,7 +228,11 @@ impl Layer for Conv {
         }
     }
 
-    fn reads_deferred(&self) -> bool {
+    fn reads_deferred(&self, _: &[usize], _: Kernels) -> bool {
+        true
+    }
+
+    fn has_kernel(&self, _: Kernels) -> bool {
         true
     }
 
@@ -275,6 +290,10 @@ impl Layer for Conv {
         )
     }
 
+    fn tracked_forward(&self, inputs: Vec<Deferred>, parameters: &[Tensor<1>], call: &Call) -> Tensor<5> {
+        self.forward(inputs, parameters, call, &WeightCache::default())
+    }
+
     fn gradient_rule(&self, _: usize) -> GradientRule {
         GradientRule::Linear
     }
@@ -301,22 +320,27 @@ impl Layer for Conv {
     fn parameter_gradients(
         &self,
         gradient: Tensor<5>,
-        input: Option<Deferred>,
+        mut inputs: Vec<Deferred>,
         parameters: &[Tensor<1>],
         call: &Call,
         sum: &mut WeightGradient,
     ) -> Vec<Option<Tensor<1>>> {
-        let (input, rows) = (input.expect("it has an input"), |tensor: Tensor<5>| tensor.flatten::<2>(0, 3));
+        let rows = |tensor: Tensor<5>| tensor.flatten::<2>(0, 3);
         let of_bias = self.has_bias.then(|| match call.kernels.is_fused {
             true => conv::bias_gradient(gradient.clone()),
             false => rows(gradient.clone()).sum_dim(0).squeeze_dim(0),
         });
         let of_weight = if call.kernels.is_fused {
-            sum.add(gradient, input, self.geometry(call), call.is_last)
+            sum.add(gradient, inputs, self.geometry(call), call.is_last)
         } else if self.is_linear() {
-            Some(rows(gradient).transpose().matmul(rows(input.raw)).flatten(0, 1))
+            Some(rows(gradient).transpose().matmul(rows(inputs.remove(0).raw)).flatten(0, 1))
         } else {
-            Some(reference::weight_gradient(gradient, input.raw, parameters[0].clone(), self.geometry(call)))
+            Some(reference::weight_gradient(
+                gradient,
+                inputs.remove(0).raw,
+                parameters[0].clone(),
+                self.geometry(call),
+            ))
         };
         vec![of_weight, of_bias]
     }

@@ -38,13 +38,7 @@ impl Layer for Function {
     }
 
     fn forward(&self, mut inputs: Vec<Deferred>, _: &[Tensor<1>], _: &Call, _: &WeightCache) -> Tensor<5> {
-        let input = inputs.remove(0).raw;
-        // The public modules run under the user's autodiff.
-        if input.device().is_autodiff() {
-            reference::apply(*self, input)
-        } else {
-            elementwise::apply(*self, input)
-        }
+        elementwise::apply(*self, inputs.remove(0).raw)
     }
 
     fn gradient_rule(&self, _: usize) -> GradientRule {

@@ -1,6 +1,6 @@
 //! A convolution whose channels are in groups.
 //!
-//! It runs as dense convolutions on bundles of channels. Narrow groups would leave the vectors half empty, so several
+//! A depthwise one has a kernel of its own on the CPU. Any other runs as dense convolutions on bundles of channels. Narrow groups would leave the vectors half empty, so several
 //! share a bundle, whose weight is zero between them.
 
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::ops::Range;
 use burn::tensor::Tensor;
 
 use super::onnx::OnnxNode;
-use super::{Call, Conv, Cost, Direction, GradientRule, Layer, Reach, Saved, Shape};
+use super::{Call, Conv, Cost, Direction, GradientRule, Kernels, Layer, Reach, Saved, Shape};
 use crate::formats::onnx::{Graph as OnnxGraph, Name};
 use crate::memory::tape::{Op, Tape, Value};
 use crate::ops::conv::{Product, WeightCache, WeightGradient};
@@ -41,6 +41,12 @@ impl GroupedConv {
             dense: Conv { channels: whole.channels.map(|all| all / bundles), ..whole },
             bundles,
         }
+    }
+
+    /// Itself as one convolution, if these kernels have that.
+    fn depthwise(&self, kernels: Kernels) -> Option<Conv> {
+        let has_kernel = self.whole.channels == [self.groups; 2] && kernels.is_fused_on_cpu();
+        has_kernel.then_some(Conv { is_depthwise: true, ..self.whole })
     }
 
     /// A bundle's channels of the input, or of the output.
@@ -90,6 +96,14 @@ impl Layer for GroupedConv {
         self.whole.reach(inputs, output)
     }
 
+    fn reads_deferred(&self, _: &[usize], kernels: Kernels) -> bool {
+        self.depthwise(kernels).is_some()
+    }
+
+    fn has_kernel(&self, _: Kernels) -> bool {
+        true
+    }
+
     fn reference(&self, inputs: Vec<Tensor<5>>, parameters: &[Tensor<1>], call: &Call) -> Tensor<5> {
         let of_bundle = |bundle| {
             let input = inputs[0].clone().slice_dim(CHANNELS, self.channels(0, bundle));
@@ -121,8 +135,11 @@ impl Layer for GroupedConv {
         inputs: Vec<Deferred>,
         parameters: &[Tensor<1>],
         call: &Call,
-        _: &WeightCache,
+        cache: &WeightCache,
     ) -> Tensor<5> {
+        if let Some(depthwise) = self.depthwise(call.kernels) {
+            return depthwise.forward(inputs, parameters, call, cache);
+        }
         self.joined(1, |bundle| {
             let input = self.part(&inputs[0].raw, 0, bundle).into();
             self.dense.forward(
@@ -144,8 +161,11 @@ impl Layer for GroupedConv {
         operands: Vec<Tensor<5>>,
         parameters: &[Tensor<1>],
         call: &Call,
-        _: &WeightCache,
+        cache: &WeightCache,
     ) -> Tensor<5> {
+        if let Some(depthwise) = self.depthwise(call.kernels) {
+            return depthwise.input_gradient(0, operands, parameters, call, cache);
+        }
         self.joined(0, |bundle| {
             let gradient = vec![self.part(&operands[0], 1, bundle)];
             self.dense.input_gradient(
@@ -161,16 +181,19 @@ impl Layer for GroupedConv {
     fn parameter_gradients(
         &self,
         gradient: Tensor<5>,
-        input: Option<Deferred>,
+        inputs: Vec<Deferred>,
         parameters: &[Tensor<1>],
         call: &Call,
         sum: &mut WeightGradient,
     ) -> Vec<Option<Tensor<1>>> {
+        if let Some(depthwise) = self.depthwise(call.kernels) {
+            return depthwise.parameter_gradients(gradient, inputs, parameters, call, sum);
+        }
         let (call, (diagonal, [rows, width])) =
             (&Call { is_last: true, ..call.clone() }, self.diagonal(&parameters[0]));
         let (count, mut of_weight, mut of_bias) = (self.groups / self.bundles, Vec::new(), Vec::new());
         for bundle in 0..self.bundles {
-            let input = input.as_ref().map(|input| self.part(&input.raw, 0, bundle).into());
+            let input = vec![self.part(&inputs[0].raw, 0, bundle).into()];
             let own = self.parameters(parameters, bundle);
             let mut found =
                 self.dense.parameter_gradients(self.part(&gradient, 1, bundle), input, &own, call, sum);
@@ -185,6 +208,9 @@ impl Layer for GroupedConv {
     }
 
     fn cost(&self, direction: Direction, call: &Call) -> Cost {
+        if let Some(depthwise) = self.depthwise(call.kernels) {
+            return depthwise.cost(direction, call);
+        }
         let (one, weights) = (self.dense.cost(direction, call), self.dense.geometry(call).weights());
         let (inputs, outputs, bundles) = (call.input_len(0), call.output_len(), self.bundles as f64);
         let held = match direction {

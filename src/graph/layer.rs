@@ -1,5 +1,6 @@
 //! What is known of a kind of layer.
 
+use std::any::Any;
 use std::fmt::Debug;
 
 use burn::tensor::Tensor;
@@ -16,7 +17,7 @@ use crate::ops::elementwise;
 pub(crate) type Shape = Result<Vec<usize>, String>;
 
 /// A function of each sample by itself.
-pub(crate) trait Layer: Debug + Send + Sync {
+pub(crate) trait Layer: Any + Debug + Send + Sync {
     /// Its entries of the state dictionary, where the zoo makes them.
     fn tensors(&self, _name: &str) -> Vec<TensorSpec> {
         Vec::new()
@@ -36,9 +37,14 @@ pub(crate) trait Layer: Debug + Send + Sync {
         false
     }
 
-    /// Whether its fused kernel applies its input's norm and activation as it reads.
-    fn reads_deferred(&self) -> bool {
+    /// Whether its fused kernel applies the norm and activation of an `input` of this shape as it reads.
+    fn reads_deferred(&self, _input: &[usize], _kernels: Kernels) -> bool {
         false
+    }
+
+    /// Whether the fused strategy has a kernel of its own for it. Otherwise it falls back to Burn's ops.
+    fn has_kernel(&self, kernels: Kernels) -> bool {
+        !kernels.is_on_gpu
     }
 
     /// The output by Burn's own ops, which autodiff can follow.
@@ -76,6 +82,11 @@ pub(crate) trait Layer: Debug + Send + Sync {
         self.reference(inputs.into_iter().map(Deferred::activate).collect(), parameters, call)
     }
 
+    /// The output by the fastest ops that autodiff can follow.
+    fn tracked_forward(&self, inputs: Vec<Deferred>, parameters: &[Tensor<1>], call: &Call) -> Tensor<5> {
+        self.reference(inputs.into_iter().map(Deferred::activate).collect(), parameters, call)
+    }
+
     fn gradient_rule(&self, input: usize) -> GradientRule;
 
     /// The gradient of one input, from the output's gradient and then whatever else its rule names.
@@ -90,12 +101,30 @@ pub(crate) trait Layer: Debug + Send + Sync {
         operands.remove(0)
     }
 
-    /// For each parameter, the gradient on this chunk, given any first input. `sum` may hold a term back until a
+    /// The same from operands as they are held, for a layer that [reads them so](Self::reads_deferred).
+    fn deferred_input_gradient(
+        &self,
+        input: usize,
+        operands: Vec<Deferred>,
+        parameters: &[Tensor<1>],
+        call: &Call,
+        cache: &WeightCache,
+    ) -> Tensor<5> {
+        self.input_gradient(
+            input,
+            operands.into_iter().map(Deferred::activate).collect(),
+            parameters,
+            call,
+            cache,
+        )
+    }
+
+    /// For each parameter, the gradient on this chunk. `sum` may hold a term back until a
     /// later chunk, but not past the last.
     fn parameter_gradients(
         &self,
         _gradient: Tensor<5>,
-        _input: Option<Deferred>,
+        _inputs: Vec<Deferred>,
         _parameters: &[Tensor<1>],
         _call: &Call,
         _sum: &mut WeightGradient,
@@ -149,6 +178,10 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
+    pub(crate) fn is_fused_on_cpu(self) -> bool {
+        self.is_fused && !self.is_on_gpu
+    }
+
     /// The [time](Cost::time) of one op of ours that reads and writes so many values in all.
     pub(crate) fn sweep_time(self, values: usize) -> f64 {
         // Waking the threads or launching a kernel, and then the memory's bandwidth.

@@ -27,6 +27,11 @@ pub(crate) trait Loss: Debug + Send + Sync {
         false
     }
 
+    /// As [`Layer::has_kernel`](super::Layer::has_kernel).
+    fn has_kernel(&self) -> bool {
+        true
+    }
+
     /// The sum of the terms and the sum of their weights, by Burn's own ops.
     fn reference(&self, inputs: Vec<Tensor<5>>) -> [Tensor<1>; 2];
 
@@ -78,6 +83,10 @@ pub(crate) struct Softplus {
 impl Loss for Softplus {
     fn name(&self) -> &'static str {
         "softplus"
+    }
+
+    fn has_kernel(&self) -> bool {
+        false
     }
 
     /// In a form that neither overflows nor loses its slope at zero.
@@ -197,6 +206,10 @@ impl CrossEntropy {
 impl Loss for CrossEntropy {
     fn name(&self) -> &'static str {
         "cross_entropy"
+    }
+
+    fn has_kernel(&self) -> bool {
+        false
     }
 
     fn allows_slabs(&self) -> bool {

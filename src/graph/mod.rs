@@ -11,12 +11,14 @@ mod conv;
 mod dropout;
 mod function;
 mod grouped_conv;
+mod joined_conv;
 mod layer;
 mod loss;
 mod loss_kind;
 mod matmul;
 mod norm;
 pub(crate) mod onnx;
+mod point_chain;
 mod primitives;
 mod reach;
 mod resample;
@@ -30,6 +32,7 @@ mod views;
 mod voxelize;
 pub(crate) mod whole;
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -45,6 +48,7 @@ pub(crate) use loss::{CrossEntropy, Loss, Softplus, SquaredError};
 pub(crate) use loss_kind::LossKind;
 pub(crate) use matmul::Matmul;
 pub(crate) use norm::{BatchNorm, BatchStatistics, NormWork, Statistics, deferred_activation};
+pub(crate) use point_chain::{ChainTensors, PointChain, Upstream};
 pub(crate) use reach::Reach;
 pub(crate) use resample::{Divisor, Padding, Resample, Rule, Size};
 pub(crate) use saved::Saved;
@@ -54,6 +58,7 @@ pub(crate) use tensors::{Init, Role, TensorSpec};
 pub(crate) use views::{Reshape, Transpose};
 pub(crate) use voxelize::Transfer;
 
+pub(crate) use crate::ops::deferred::Activation;
 pub(crate) use crate::ops::elementwise::{Function, Operation};
 pub(crate) use crate::ops::resample::Reduction;
 
@@ -226,6 +231,33 @@ impl Graph {
 }
 
 impl Node {
+    /// Its layer, if that is of this kind.
+    pub(crate) fn layer<L: Layer>(&self) -> Option<&L> {
+        let Op::Layer(layer) = &self.op else { return None };
+        (&**layer as &dyn Any).downcast_ref()
+    }
+
+    /// Whether these kernels are the fused ones, and have none for it.
+    pub(crate) fn falls_back(&self, kernels: Kernels) -> bool {
+        kernels.is_fused
+            && match &self.op {
+                Op::Layer(layer) => !layer.has_kernel(kernels),
+                Op::Loss(loss) => !loss.has_kernel(),
+                Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) => false,
+            }
+    }
+
+    /// What it does, if it is an activation that these kernels can apply as they read.
+    pub(crate) fn activation(&self, kernels: Kernels) -> Option<Activation> {
+        match (&self.op, self.layer()) {
+            (&Op::LeakyRelu(slope), _) => Some(Activation::leaky(slope)),
+            (_, Some(&Function::HardTanh { min: 0.0, max })) if max > 0.0 && kernels.is_fused_on_cpu() => {
+                Some(Activation { slope: 0.0, ceiling: max })
+            }
+            _ => None,
+        }
+    }
+
     /// The shapes of its inputs, among those of all nodes.
     pub(crate) fn input_shapes<'a>(&self, shapes: &'a [Vec<usize>]) -> Vec<&'a [usize]> {
         self.inputs.iter().map(|&input| &shapes[input][..]).collect()

@@ -1,11 +1,11 @@
-//! BatchNorm, and the leaky ReLU that runs with it. A norm alone is one with a slope of 1.
+//! BatchNorm, and the activation that runs with it.
 
 use std::collections::HashSet;
 
 use burn::tensor::Tensor;
 use burn::tensor::module::batch_norm_train;
 
-use super::{Cost, Graph, Init, Kernels, Node, NodeId, Role, TensorSpec};
+use super::{Activation, Cost, Graph, Init, Kernels, Node, NodeId, Role, TensorSpec};
 use crate::memory::tape::{InputGradients, Op, Tape, Value};
 use crate::ops::deferred::{self, Deferred, NormAct, reference};
 use crate::ops::gpu_layout::sum_bytes;
@@ -125,16 +125,26 @@ impl BatchNorm {
         }
     }
 
-    /// The norm and a leaky ReLU, for a kernel to apply. Without `statistics` it uses the running ones.
+    /// The mean, the scale and the shift. Without `statistics` it uses the running ones.
+    pub(crate) fn coefficients(
+        &self,
+        own: &[Tensor<1>],
+        statistics: Option<&BatchStatistics>,
+    ) -> [Tensor<1>; 3] {
+        let [mean, variance] = self.moments(own, statistics);
+        let [weight, bias] = self.affine(own, &mean);
+        [mean, weight / (variance + self.epsilon).sqrt(), bias]
+    }
+
+    /// The same and an activation, for a kernel to apply.
     pub(crate) fn deferred(
         &self,
         own: &[Tensor<1>],
         statistics: Option<&BatchStatistics>,
-        slope: f32,
+        activation: Activation,
     ) -> NormAct {
-        let [mean, variance] = self.moments(own, statistics);
-        let [weight, bias] = self.affine(own, &mean);
-        NormAct::new(mean, weight / (variance + self.epsilon).sqrt(), bias, slope)
+        let [mean, scale, shift] = self.coefficients(own, statistics);
+        NormAct::new(mean, scale, shift, activation)
     }
 
     /// Training mode by Burn's own ops, on the whole batch. A frozen norm finds no statistics.
@@ -145,7 +155,10 @@ impl BatchNorm {
     ) -> (Tensor<5>, Option<BatchStatistics>) {
         if self.statistics == Statistics::Frozen {
             return (
-                reference::activate(Deferred { raw: input, norm_act: Some(self.deferred(own, None, 1.0)) }),
+                reference::activate(Deferred {
+                    raw: input,
+                    norm_act: Some(self.deferred(own, None, Activation::IDENTITY)),
+                }),
                 None,
             );
         }
@@ -248,10 +261,10 @@ impl NormWork {
     }
 }
 
-/// A leaky ReLU with no norm before it, for a kernel to apply.
-pub(crate) fn deferred_activation(like: &Tensor<5>, slope: f32) -> NormAct {
+/// An activation with no norm before it, for a kernel to apply.
+pub(crate) fn deferred_activation(like: &Tensor<5>, activation: Activation) -> NormAct {
     let zeros = Tensor::zeros([like.dims()[4]], &like.device().without_autodiff());
-    NormAct::new(zeros.clone(), zeros.ones_like(), zeros, slope)
+    NormAct::new(zeros.clone(), zeros.ones_like(), zeros, activation)
 }
 
 /// With autodiff, Burn makes a leaky ReLU of a mask, a scaled copy and a choice between the two.

@@ -69,7 +69,7 @@ impl Layer for Stored {
     fn parameter_gradients(
         &self,
         gradient: Tensor<5>,
-        _: Option<Deferred>,
+        _: Vec<Deferred>,
         _: &[Tensor<1>],
         call: &Call,
         _: &mut WeightGradient,

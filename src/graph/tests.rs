@@ -59,9 +59,9 @@ fn outcome(
         assert_eq!(own.dims(), call.input_dims(input));
         found.push(values(own));
     }
-    let first = leaves.first().map(|leaf| leaf.clone().into());
+    let held = leaves.iter().map(|leaf| leaf.clone().into()).collect();
     let gradients =
-        layer.parameter_gradients(of_output, first, &weights, &call, &mut WeightGradient::default());
+        layer.parameter_gradients(of_output, held, &weights, &call, &mut WeightGradient::default());
     found.into_iter().chain(gradients.into_iter().flatten().map(values)).collect()
 }
 
@@ -154,8 +154,9 @@ fn large_values_give_the_same_bits_on_any_threads() {
     let pool = Rule::Pool { window: Sliding::new(3, 2, 1), is_ceil: false, divisor: Divisor::One };
     let pool = Resample { rules: (0..3).map(|axis| (axis, pool)).collect(), reduction: Reduction::Max };
     let sum = Resample { rules: vec![(0, Rule::Reduce { is_mean: true })], reduction: Reduction::Sum };
-    let cases: [(&dyn Layer, &[&[usize]]); 4] = [
+    let cases: [(&dyn Layer, &[&[usize]]); 5] = [
         (&pool, &[&[21, 30, 31, 5]]),
+        (&pool, &[&[21, 14, 15, 32]]),
         (&sum, &[&[70, 1100]]),
         (&Binary(Operation::Multiply), &[&[33, 40, 19], &[33, 1, 19]]),
         (&Transpose(vec![Some(1), Some(0)]), &[&[130, 257]]),
@@ -164,6 +165,18 @@ fn large_values_give_the_same_bits_on_any_threads() {
         check_on(layer, inputs, &[], whole_numbers);
         let [one, many] =
             [1, 16].map(|threads| with_threads(threads, || outcome(layer, inputs, &[], uniform, true)));
+        assert!(one == many, "{layer:?}");
+    }
+}
+
+#[test]
+fn a_depthwise_convolution_in_many_bands_gives_the_same_bits_on_any_threads() {
+    for stride in [1, 2] {
+        let layer = GroupedConv::new(Conv::new([70; 2], &[Sliding::new(3, stride, 1); 2]), 70);
+        let (inputs, parameters): (&[&[usize]], _) = (&[&[45, 59, 70]], [630, 70]);
+        check(&layer, inputs, &parameters);
+        let [one, many] = [1, 16]
+            .map(|threads| with_threads(threads, || outcome(&layer, inputs, &parameters, uniform, true)));
         assert!(one == many, "{layer:?}");
     }
 }
@@ -244,7 +257,7 @@ proptest! {
 
     #[test]
     fn resampling_equals_its_reference(
-        shape in [5..9usize, 5..9usize, 5..9usize, 5..20usize],
+        shape in (5..9usize, 5..9usize, 5..9usize, prop_oneof![5..20usize, Just(16)]).prop_map(<[usize; 4]>::from),
         (first, count) in (0..4usize, 1..4usize),
         sums in [rule(), rule(), rule()],
         pools in [pooling(), pooling(), pooling()],
@@ -269,6 +282,18 @@ proptest! {
         let parameters = [groups * widths[0] * widths[1] * taps, conv.channels[1]];
         check(&GroupedConv::new(conv, groups), &[&shape], &parameters);
         check_reach(&GroupedConv::new(conv, groups), &shape, &parameters);
+    }
+
+    #[test]
+    fn depthwise_convolutions_equal_their_references(
+        windows in prop::collection::vec(window(), 1..4),
+        (channels, is_transposed) in (prop_oneof![2..40usize, Just(32)], any::<bool>()),
+    ) {
+        let conv = Conv { is_transposed, ..Conv::new([channels; 2], &windows) };
+        let shape = [&[9, 5, 16][..windows.len()], &[channels]].concat();
+        let parameters = [channels * windows.iter().map(|window| window.kernel).product::<usize>(), channels];
+        check(&GroupedConv::new(conv, channels), &[&shape], &parameters);
+        check_reach(&GroupedConv::new(conv, channels), &shape, &parameters);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use crate::formats::element::Element;
 use crate::formats::onnx::{Attribute, Graph as OnnxGraph, Name};
 use crate::memory::tape::{Op, Tape, Value};
 use crate::ops::conv::WeightCache;
+use crate::ops::custom_gradient::with_gradient;
 use crate::ops::deferred::Deferred;
 use crate::ops::voxelize::{self, Link, Weights, reference};
 use crate::size::FLOAT;
@@ -79,6 +80,19 @@ impl Layer for Transfer {
 
     fn forward(&self, mut inputs: Vec<Deferred>, _: &[Tensor<1>], call: &Call, _: &WeightCache) -> Tensor<5> {
         apply(self.0, inputs.remove(0).raw, inputs.remove(0).raw, call.kernels)
+    }
+
+    fn tracked_forward(&self, mut inputs: Vec<Deferred>, _: &[Tensor<1>], call: &Call) -> Tensor<5> {
+        let (link, kernels, dims) = (self.0, call.kernels, call.output_dims());
+        let (values, positions) = (inputs.remove(0).activate(), inputs.remove(0).raw.without_autodiff());
+        let output = apply(link, values.clone().without_autodiff(), positions.clone(), kernels);
+        with_gradient(values, output, move |gradient| {
+            apply(link.transposed(), gradient.reshape(dims), positions.clone(), kernels).flatten(0, 4)
+        })
+    }
+
+    fn has_kernel(&self, _: Kernels) -> bool {
+        true
     }
 
     fn gradient_rule(&self, input: usize) -> GradientRule {

@@ -7,11 +7,10 @@ use std::convert::Infallible;
 use burn::tensor::Tensor;
 
 use super::norm::dry_run_activation;
-use super::{BatchStatistics, Call, Graph, Kernels, Node, NodeId, Op, deferred_activation};
+use super::{Activation, BatchStatistics, Call, Graph, Kernels, Node, NodeId, Op, deferred_activation};
 use crate::error::Result;
 use crate::memory::tape::{Tape, Value};
-use crate::ops::conv::WeightCache;
-use crate::ops::deferred::{Deferred, reference};
+use crate::ops::deferred::{Deferred, NormAct, reference};
 use crate::random::Key;
 
 /// Only `is_fused` matters to a run that no schedule has planned.
@@ -87,42 +86,42 @@ pub(crate) fn dry_run(
     root
 }
 
-/// The output of a chain of convolutions in eval mode, on the fused kernels. A sample of `input` has `axes` axes.
-pub(crate) fn fused_output(
+/// An output on the fused kernels, by ops that autodiff can follow. A sample of `input` has so many `axes`.
+///
+/// `normalise` gives a norm's mean, scale and shift, from its node, its input and the axes of a sample of that.
+pub(crate) fn fused_output<E>(
     graph: &Graph,
     end: NodeId,
     tensors: &[Tensor<1>],
-    input: Tensor<5>,
-    axes: usize,
-) -> Tensor<5> {
+    (input, axes): (Tensor<5>, usize),
+    mut normalise: impl FnMut(&Node, &Tensor<5>, usize) -> Result<[Tensor<1>; 3], E>,
+) -> Result<Tensor<5>, E> {
     let (dims, mut input) = (input.dims(), Some(input));
     let shapes = graph.shapes(end, &[dims[5 - axes..].into()]);
-    let Ok(output) = graph.walk(end, |id, node, mut inputs: Vec<Deferred>| {
-        Ok::<_, Infallible>(match &node.op {
-            Op::Input(_) => input.take().expect("a chain has one input").into(),
+    let output = graph.walk(end, |id, node, mut inputs: Vec<Deferred>| {
+        Ok(match &node.op {
+            Op::Input(_) => input.take().expect("the graph has one input").into(),
             Op::Layer(layer) => {
-                let call = call(dims[0], &shapes, id, node, true);
-                layer.forward(inputs, &node.own(tensors), &call, &WeightCache::default()).into()
+                let (own, call) = (node.own(tensors), call(dims[0], &shapes, id, node, true));
+                layer.tracked_forward(inputs, &own, &call).into()
             }
-            Op::Norm(norm) => Deferred {
-                norm_act: Some(norm.deferred(&node.own(tensors), None, 1.0)),
-                raw: inputs.remove(0).activate(),
-            },
-            Op::LeakyRelu(slope) => {
-                let (input, before) = (inputs.remove(0), &graph.nodes[node.inputs[0]]);
-                match &before.op {
-                    Op::Norm(norm) => Deferred {
-                        norm_act: Some(norm.deferred(&before.own(tensors), None, *slope)),
-                        ..input
-                    },
+            Op::Norm(_) => {
+                let raw = inputs.remove(0).activate();
+                let [mean, scale, shift] = normalise(node, &raw, shapes[id].len())?;
+                Deferred { raw, norm_act: Some(NormAct::new(mean, scale, shift, Activation::IDENTITY)) }
+            }
+            &Op::LeakyRelu(slope) => {
+                let (input, activation) = (inputs.remove(0), Activation::leaky(slope));
+                match (&graph.nodes[node.inputs[0]].op, input.norm_act.clone()) {
+                    (Op::Norm(_), Some(norm)) => Deferred { norm_act: Some(norm.with(activation)), ..input },
                     _ => Deferred {
-                        norm_act: Some(deferred_activation(&input.raw, *slope)),
+                        norm_act: Some(deferred_activation(&input.raw, activation)),
                         raw: input.activate(),
                     },
                 }
             }
             Op::Loss(_) => unreachable!("no output depends on a loss"),
         })
-    });
-    output.activate()
+    })?;
+    Ok(output.activate())
 }

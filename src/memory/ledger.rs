@@ -61,6 +61,8 @@ pub(crate) struct LayerUse {
     pub(crate) buffer_bytes: usize,
     pub(crate) saved_bytes: usize,
     pub(crate) scratch_bytes: usize,
+    /// Whether the fused strategy has no kernel for some of it, and runs Burn's ops.
+    pub(crate) falls_back: bool,
 }
 
 /// The outcome of a dry run.
@@ -217,6 +219,7 @@ impl Ledger {
             Some(layer) => {
                 layer.saved_bytes = layer.saved_bytes.max(usage.saved_bytes);
                 layer.scratch_bytes = layer.scratch_bytes.max(usage.scratch_bytes);
+                layer.falls_back |= usage.falls_back;
             }
             None => layers.push(usage),
         }

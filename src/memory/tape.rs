@@ -121,7 +121,15 @@ impl Tape {
         let saved_bytes = saved_bytes + if self.latest.0 == layer { self.latest.1 } else { 0 };
         self.latest = (layer.into(), saved_bytes);
         let (name, shape) = (layer.into(), op.shape.clone());
-        self.ledger.record(LayerUse { name, shape, parameters, buffer_bytes, saved_bytes, scratch_bytes });
+        self.ledger.record(LayerUse {
+            name,
+            shape,
+            parameters,
+            buffer_bytes,
+            saved_bytes,
+            scratch_bytes,
+            falls_back: false,
+        });
 
         self.ledger.layer(layer);
         let block = match inputs.first() {

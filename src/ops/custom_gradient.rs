@@ -20,7 +20,7 @@ use burn_flex::{Flex, FlexTensor};
 use super::graph::{finish, primitive};
 
 /// `value`, as a function of `input` whose gradient is `rule`.
-pub(super) fn with_gradient<const I: usize, const D: usize>(
+pub(crate) fn with_gradient<const I: usize, const D: usize>(
     input: Tensor<I>,
     value: Tensor<D>,
     rule: impl Fn(Tensor<1>) -> Tensor<1> + Send + Sync + 'static,

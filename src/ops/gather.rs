@@ -6,7 +6,7 @@ use burn::tensor::Tensor;
 use burn_flex::Flex;
 
 use super::graph::primitive;
-use super::kernel::{Dense, RUN, filled, for_each, to_flex};
+use super::kernel::{Dense, RUN, for_each, to_flex, unfilled};
 
 /// The given range of each tensor along `axis`, joined. The result is dense, and shares no memory with a part.
 pub(crate) fn gather(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> Tensor<5> {
@@ -24,7 +24,7 @@ pub(crate) fn gather(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> Tens
         (tensor.dims()[axis] * inner, range.start * inner..range.end * inner, on_host(tensor))
     };
     let (parts, width) = (parts.into_iter().map(of_part).collect::<Vec<_>>(), shape[axis] * inner);
-    let mut output = filled(0.0, shape.iter().product());
+    let mut output = unfilled(shape.iter().product());
     for_each(
         output.chunks_mut(RUN).enumerate(),
         || (),

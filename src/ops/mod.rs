@@ -7,7 +7,7 @@
 pub(crate) mod batched_matmul;
 pub(crate) mod chamfer;
 pub(crate) mod conv;
-mod custom_gradient;
+pub(crate) mod custom_gradient;
 pub(crate) mod deferred;
 pub(crate) mod descent;
 pub(crate) mod elementwise;

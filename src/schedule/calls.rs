@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::program::{Program, Step, StepId, Task};
+use super::program::{ChainPass, Program, Step, StepId, Task};
 use crate::chunk::Split;
 use crate::graph::{Add, Call, Cost, Direction, Extent, NodeId, Reach};
 use crate::size::{FLOAT, resident};
@@ -105,7 +105,11 @@ impl Program {
             Task::Norm(work) => work.cost(shape, kernels),
             Task::Loss => self.loss().cost(&self.call(id, samples, slices)),
             Task::AddGradients => Add::cost_of(len, kernels),
-            Task::Output => Cost::default(),
+            Task::Chain(chain, pass) => {
+                self.chains[chain].cost(pass == ChainPass::Backward, samples, kernels)
+            }
+            Task::Unpack(_) => Cost { time: kernels.sweep_time(2 * len), ..Cost::default() },
+            Task::FinishSums | Task::Output => Cost::default(),
         }
     }
 

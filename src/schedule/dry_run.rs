@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::extents::gcd;
 use super::instructions::{Action, Boundary, Instruction, Schedule, Stage};
-use super::program::{Program, StepId, Task};
+use super::program::{ChainPass, Program, StepId, Task};
 use super::store::{PER_BOUNDARY, PER_PIECE};
 use super::trace::{self, Trace, Usage};
 use super::window::Window;
@@ -185,6 +185,9 @@ impl<'a> DryRun<'a> {
     /// What a step carries from one chunk to the next, if so many `lasting_bytes` of its scratch can.
     fn carried(&self, id: StepId, lasting_bytes: usize, is_one_chunk: bool) -> Usage {
         let program = &self.schedule.program;
+        if matches!(program.steps[id].task, Task::Chain(_, ChainPass::Backward)) && !is_one_chunk {
+            return Usage { gradients: 2 * program.gradient_bytes(id), ..Usage::default() };
+        }
         if program.steps[id].task != Task::Layer(Direction::ParameterGradients) || is_one_chunk {
             return Usage { cached: lasting_bytes, ..Usage::default() };
         }

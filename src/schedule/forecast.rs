@@ -1,6 +1,6 @@
 //! The memory, time and arithmetic of a schedule, added up over its stages and chunks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 
@@ -205,10 +205,18 @@ impl Schedule {
             let [_, most] = by_name.entry(&node.name).or_default();
             *most = bytes.max(*most);
         }
+        let fallbacks: HashSet<_> = program
+            .graph
+            .nodes
+            .iter()
+            .filter(|node| node.falls_back(program.kernels))
+            .map(|node| &*node.name)
+            .collect();
         let samples = split.locate(split.chunks().next().expect("a rank has a chunk")).0.len();
-        for layer in program.graph.layers(program.end, &program.shapes, samples) {
+        for layer in program.source.layers(program.end, &program.shapes, samples) {
             let [saved_bytes, scratch_bytes] = by_name.get(&*layer.name).copied().unwrap_or_default();
-            ledger.record(LayerUse { saved_bytes, scratch_bytes, ..layer });
+            let falls_back = fallbacks.contains(&*layer.name);
+            ledger.record(LayerUse { saved_bytes, scratch_bytes, falls_back, ..layer });
         }
     }
 
@@ -224,8 +232,8 @@ impl Schedule {
             computed[instruction.value] += usize::from(matches!(instruction.action, Action::Compute));
         }
         for (value, step) in program.steps.iter().enumerate() {
-            let (layer, is_gradient) =
-                (&program.graph.nodes[step.result_of].name, program.is_gradient(value));
+            let node = program.graph.nodes.get(step.result_of).unwrap_or(program.node(value));
+            let (layer, is_gradient) = (&node.name, program.is_gradient(value));
             if !layer.is_empty() && (fates[value].is_some() || is_cut[value]) {
                 found.push(BoundaryUse {
                     loss,

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::Setting;
 use super::lowering::lower;
-use crate::graph::{Direction, Graph, Kernels, Layer, Loss, Node, NodeId, NormWork, Op, Reach};
+use crate::graph::{
+    Activation, Direction, Graph, Kernels, Layer, Loss, Node, NodeId, NormWork, Op, PointChain, Reach,
+};
 use crate::size::{FLOAT, resident};
 
 /// A step's place in [`Program::steps`]. It also names the step's result.
@@ -29,6 +31,12 @@ pub(super) enum Task {
     /// Gives the finished sums of that step.
     ReadTotal(StepId),
     Norm(NormWork),
+    /// A pass of the chain at this place in [`Program::chains`].
+    Chain(usize, ChainPass),
+    /// Takes its result from each sample of its operand, from this value on.
+    Unpack(usize),
+    /// Ends the two sums of a norm's gradient, which the chains' backward passes have added to.
+    FinishSums,
     /// Adds to the loss in its first stage. Its result is the gradient of the loss's input.
     Loss,
     /// Of a value with several readers.
@@ -37,13 +45,21 @@ pub(super) enum Task {
     Output,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ChainPass {
+    Output,
+    Moments,
+    /// Adds to the gradients of the chain's tensors in its first stage. Its result has those of the inputs.
+    Backward,
+}
+
 /// A norm, an activation or both, which are still to be applied to a value.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct DeferredNodes {
     /// The node whose output that gives.
     pub(super) node: NodeId,
     pub(super) norm: Option<NodeId>,
-    pub(super) slope: f32,
+    pub(super) activation: Activation,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +82,7 @@ pub(super) struct Step {
     pub(super) node: NodeId,
     pub(super) operands: Vec<Operand>,
     /// The node whose output its result is, or is the gradient of. For a sum, the node whose slices it goes over.
+    /// A chain's packed result has a place beyond the nodes', in [`Program::shapes`].
     pub(super) result_of: NodeId,
     /// That of its layer. Any other step works slice by slice.
     pub(super) reach: Reach,
@@ -76,22 +93,39 @@ pub(super) struct Step {
 impl Step {
     /// Whether it adds to a sum over chunks, or gives the output. Such a step runs in its first stage.
     pub(super) fn is_sink(&self) -> bool {
-        self.task == Task::Loss || !self.has_result()
+        matches!(self.task, Task::Loss | Task::Chain(_, ChainPass::Backward)) || !self.has_result()
     }
 
     pub(super) fn has_result(&self) -> bool {
         !self.finishes_gradients()
-            && !matches!(self.task, Task::AddToTotal(_) | Task::Norm(NormWork::Moments) | Task::Output)
+            && !matches!(
+                self.task,
+                Task::AddToTotal(_)
+                    | Task::Norm(NormWork::Moments)
+                    | Task::Chain(_, ChainPass::Moments)
+                    | Task::Output
+            )
     }
 
     fn finishes_gradients(&self) -> bool {
-        matches!(self.task, Task::Layer(Direction::ParameterGradients) | Task::Norm(NormWork::GradientSums))
+        matches!(
+            self.task,
+            Task::Layer(Direction::ParameterGradients)
+                | Task::Norm(NormWork::GradientSums)
+                | Task::FinishSums
+        )
     }
 }
 
 /// Every step comes after its operands.
 pub(super) struct Program {
+    /// The model's own graph, and the one that runs, whose nodes have the same places.
+    pub(super) source: Arc<Graph>,
     pub(super) graph: Arc<Graph>,
+    /// They run in the place of their nodes.
+    pub(super) chains: Vec<PointChain>,
+    /// For each chain, which of its inputs get a gradient.
+    pub(super) tracked: Vec<Vec<bool>>,
     pub(super) end: NodeId,
     /// `None` in eval mode.
     pub(super) target: Option<Target>,
@@ -124,11 +158,28 @@ struct StageFacts {
     total_bytes: usize,
 }
 
+/// For each node, whether one of the `chains` stands for it.
+pub(super) fn in_chains(graph: &Graph, chains: &[PointChain]) -> Vec<bool> {
+    let mut is_in_chain = vec![false; graph.nodes.len()];
+    chains.iter().flat_map(PointChain::nodes).for_each(|node| is_in_chain[node] = true);
+    is_in_chain
+}
+
 impl Program {
     pub(super) fn new(graph: Arc<Graph>, end: NodeId, target: Option<Target>, setting: Setting) -> Self {
+        let (shapes, is_rewritten) = (graph.shapes(end, setting.shapes), setting.kernels.is_fused_on_cpu());
+        let chains = if is_rewritten && setting.split.slices == 1 {
+            graph.point_chains(end, &shapes)
+        } else {
+            Vec::new()
+        };
+        let joined = is_rewritten.then(|| graph.with_joined_convs(end, &shapes, &in_chains(&graph, &chains)));
         let mut program = Self {
-            shapes: graph.shapes(end, setting.shapes),
-            graph,
+            graph: joined.flatten().map_or_else(|| graph.clone(), Arc::new),
+            source: graph,
+            shapes,
+            chains,
+            tracked: Vec::new(),
             end,
             target,
             kernels: setting.kernels,
@@ -139,7 +190,7 @@ impl Program {
             sizes: Vec::new(),
             stages: Vec::new(),
         };
-        (program.steps, program.first_backward) = lower(&program);
+        lower(&mut program);
         program.sizes = program.steps.iter().map(|step| program.sizes_of(step)).collect();
         program.stages = program.stage_facts(setting.split.samples);
         program
@@ -150,11 +201,17 @@ impl Program {
         let is_whole = step.reach == Reach::Whole && step.is_sink();
         let slices = if is_whole { 1 } else { self.node_slices(step.result_of) };
         let node = &self.graph.nodes[step.node];
-        let has_gradients = step.finishes_gradients() && self.trains(node);
+        let gradients = match step.task {
+            Task::Chain(chain, ChainPass::Backward) => {
+                self.chains[chain].gradient_layout(&self.graph).into_iter().flat_map(|(_, lens)| lens).sum()
+            }
+            _ if step.finishes_gradients() && self.trains(node) => self.graph.stored(node).0,
+            _ => 0,
+        };
         Sizes {
             slices,
             slice_bytes: self.shapes[step.result_of].iter().product::<usize>() / slices * FLOAT,
-            gradient_bytes: if has_gradients { resident(self.graph.stored(node).0 * FLOAT) } else { 0 },
+            gradient_bytes: if gradients > 0 { resident(gradients * FLOAT) } else { 0 },
         }
     }
 

@@ -7,11 +7,11 @@ use burn::tensor::Tensor;
 pub(crate) use rule::{Divisor, Padding, Rule, Size};
 
 use super::onnx::OnnxNode;
-use super::{Call, Cost, Direction, GradientRule, Layer, Reach, Reduction, Saved, Shape};
+use super::{Call, Cost, Direction, GradientRule, Kernels, Layer, Reach, Reduction, Saved, Shape};
 use crate::formats::onnx::{Graph as OnnxGraph, Name};
 use crate::memory::tape::{Op, Tape, Value};
 use crate::ops::conv::WeightCache;
-use crate::ops::deferred::Deferred;
+use crate::ops::deferred::{Deferred, lanes_bytes};
 use crate::ops::resample::{self, AxisMap, Resampling, reference};
 use crate::size::FLOAT;
 
@@ -25,6 +25,18 @@ pub(crate) struct Resample {
 impl Resample {
     fn rule(&self, axis: usize) -> Option<Rule> {
         self.rules.iter().find(|(own, _)| *own == axis).map(|(_, rule)| *rule)
+    }
+
+    /// Whether it is the max over all points of an `input` of `[points, channels]`.
+    pub(super) fn is_max_over_points(&self, input: &[usize]) -> bool {
+        let covers = match self.rules[..] {
+            [(0, Rule::Reduce { .. } | Rule::Adaptive(1))] => true,
+            [(0, Rule::Pool { window, .. })] => {
+                (window.kernel, window.span(), window.padding) == (input[0], input[0], [0; 2])
+            }
+            _ => false,
+        };
+        covers && self.reduction == Reduction::Max && input.len() == 2
     }
 
     fn resampling(&self, call: &Call) -> Resampling {
@@ -80,6 +92,12 @@ impl Layer for Resample {
         self.rule(0).map_or(Reach::Same, |rule| rule.reach(inputs[0][0], self.reduction == Reduction::Sum))
     }
 
+    fn reads_deferred(&self, input: &[usize], kernels: Kernels) -> bool {
+        let inner = &input[self.rules[self.rules.len() - 1].0 + 1..];
+        !kernels.is_on_gpu
+            && matches!(inner, &[channels] if Resampling::is_max_pool(self.reduction, channels))
+    }
+
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], call: &Call) -> Tensor<5> {
         reference::apply(&self.resampling(call), inputs.remove(0), call.output_dims())
     }
@@ -107,7 +125,7 @@ impl Layer for Resample {
     }
 
     fn forward(&self, mut inputs: Vec<Deferred>, _: &[Tensor<1>], call: &Call, _: &WeightCache) -> Tensor<5> {
-        self.resampling(call).apply(inputs.remove(0).raw, call.output_dims())
+        self.resampling(call).apply(inputs.remove(0), call.output_dims())
     }
 
     fn gradient_rule(&self, _: usize) -> GradientRule {
@@ -116,13 +134,30 @@ impl Layer for Resample {
 
     fn input_gradient(
         &self,
+        input: usize,
+        operands: Vec<Tensor<5>>,
+        parameters: &[Tensor<1>],
+        call: &Call,
+        cache: &WeightCache,
+    ) -> Tensor<5> {
+        self.deferred_input_gradient(
+            input,
+            operands.into_iter().map(Deferred::from).collect(),
+            parameters,
+            call,
+            cache,
+        )
+    }
+
+    fn deferred_input_gradient(
+        &self,
         _: usize,
-        mut operands: Vec<Tensor<5>>,
+        mut operands: Vec<Deferred>,
         _: &[Tensor<1>],
         call: &Call,
         _: &WeightCache,
     ) -> Tensor<5> {
-        self.resampling(call).input_gradient(operands.remove(0), operands.pop(), call.input_dims(0))
+        self.resampling(call).input_gradient(operands.remove(0).raw, operands.pop(), call.input_dims(0))
     }
 
     fn cost(&self, direction: Direction, call: &Call) -> Cost {
@@ -133,7 +168,10 @@ impl Layer for Resample {
         // Without an inner axis there are no vectors.
         let is_scalar = self.rule(call.output.whole.len() - 1).is_some();
         let mut cost = Cost::of_sweeps(self, call, sweeps, if is_scalar { 6 } else { 1 });
-        cost.scratch_bytes += resample::scratch_bytes(threads);
+        cost.scratch_bytes += resample::scratch_bytes(threads) + lanes_bytes(call.inputs[0].channels());
+        if self.reduction == Reduction::Max {
+            cost.scratch_bytes += 2 * threads * self.taps(call) * size_of::<usize>();
+        }
         for (axis, (&before, &after)) in
             call.inputs[0].whole.iter().zip(call.output.whole).enumerate().skip(self.rules[0].0).take(3)
         {

@@ -5,19 +5,12 @@ use burn::nn::Linear;
 use burn::tensor::Tensor;
 use burn::tensor::activation::relu;
 
-use super::{Config, Start, bias, point_layer, width_key, with_shared_input};
-use crate::chunk::{BatchNorm, Flow, Moments, Pass};
+use super::{Config, Start, point_layer, width_key, with_shared_input};
+use crate::chunk::{BatchNorm, Flow, Pass};
 use crate::cloud::FEATURES;
-use crate::models::state::values;
-use crate::ops::point_mlp::{PointLayer, point_mlp_max, point_mlp_moments, small_linear};
+use crate::nn::push_normalised;
+use crate::ops::point_mlp::point_mlp_max;
 use crate::schedule::plan::Strategy;
-
-/// How many times smaller than its terms a channel's sum of squares may be, and still come from a scatter matrix.
-const MAX_CANCELLATION: f32 = 16.0;
-/// Beyond this in any channel, the gradient is itself a small difference of large terms, and all channels are redone.
-const SEVERE_CANCELLATION: f32 = 256.0;
-/// With so few channels at a time, measuring them takes less memory than the encoder's last layers do.
-const REDONE_AT_ONCE: usize = 64;
 
 /// A 1x1 convolution is a linear layer on each point, so channels are last throughout.
 #[derive(Module, Debug)]
@@ -74,11 +67,7 @@ impl Encoder {
     fn fused(&self, patches: Tensor<3>, pass: &mut Pass) -> Flow<Tensor<2>> {
         let mut layers = Vec::new();
         for (conv, norm) in self.conv.iter().zip(&self.bn) {
-            let affine =
-                norm.affine(pass, conv.weight.is_require_grad(), || moments(&patches, &layers, conv))?;
-            let scale = affine.scale.unsqueeze::<2>();
-            let bias = (bias(conv) - affine.mean.unsqueeze()) * scale.clone() + affine.shift.unsqueeze();
-            layers.push(PointLayer { weight: conv.weight.val() * scale, bias, reads: 1, relu: true });
+            push_normalised(&mut layers, point_layer(conv, true), norm, &patches, pass)?;
         }
         let pooled = point_mlp_max(patches.clone(), &layers);
         let joined = self.fc1.weight.dims()[0];
@@ -91,63 +80,6 @@ impl Encoder {
     }
 }
 
-/// The moments of `conv`'s output, from the mean and scatter matrix of its narrower input.
-///
-/// A channel's sum of squares is `wᵀ S w`. Where its terms cancel, as they do if a few points dominate `S`, that form
-/// loses twice as many digits as the channel's own values do. Such channels are computed and measured directly.
-fn moments(patches: &Tensor<3>, before: &[PointLayer], conv: &Linear) -> Moments {
-    let ([count, points, _], device) = (patches.dims(), patches.device());
-    let identity = || {
-        let (weight, bias) = (Tensor::eye(FEATURES, &device), Tensor::zeros([1, FEATURES], &device));
-        [PointLayer { weight, bias, reads: 1, relu: false }]
-    };
-    let layers = if before.is_empty() { identity().into() } else { before.to_vec() };
-    let (mean, scatter) = point_mlp_moments(patches.clone(), &layers);
-    let (weight, bias) = (conv.weight.val(), bias(conv));
-    let squares =
-        (small_linear(scatter.clone(), weight.clone(), bias.zeros_like()) * weight.clone()).sum_dim(0);
-    let redone = cancelling_channels(scatter, weight.clone(), squares.clone());
-
-    // `[2, channels]` of means and squares. Each block of redone channels adds its columns after these.
-    let mut parts = vec![Tensor::cat(vec![small_linear(mean, weight.clone(), bias.clone()), squares], 0)];
-    let mut columns: Vec<_> = (0..weight.dims()[1] as i32).collect();
-    for block in redone.chunks(REDONE_AT_ONCE) {
-        let own = |all: &Tensor<2>| all.clone().select(1, Tensor::from_ints(block, &device));
-        let layer = PointLayer { weight: own(&weight), bias: own(&bias), reads: 1, relu: false };
-        let (mean, scatter) = point_mlp_moments(patches.clone(), &[before, &[layer]].concat());
-        parts.push(Tensor::cat(vec![mean, diagonal(scatter)], 0));
-    }
-    for (&channel, column) in redone.iter().zip(columns.len() as i32..) {
-        columns[channel as usize] = column;
-    }
-    let both = Tensor::cat(parts, 1).select(1, Tensor::from_ints(&columns[..], &device));
-    let [mean, squares] = [0, 1].map(|row| both.clone().narrow(0, row, 1).squeeze_dim(0));
-    Moments { count: count * points, mean, squares }
-}
-
-/// The channels whose `squares` are much less than the diagonal of `scatter` alone would make them.
-fn cancelling_channels(scatter: Tensor<2>, weight: Tensor<2>, squares: Tensor<2>) -> Vec<i32> {
-    let [scatter, weight, squares] = [scatter, weight, squares].map(Tensor::without_autodiff);
-    let uncancelled = (diagonal(scatter).transpose() * weight.square()).sum_dim(0);
-    let both = values(Tensor::cat(vec![uncancelled, squares], 0));
-    let (uncancelled, squares) = both.split_at(both.len() / 2);
-    let beyond = |ratio: f32| {
-        let channels = (0..squares.len()).filter(|&channel| uncancelled[channel] > ratio * squares[channel]);
-        channels.map(|channel| channel as i32).collect::<Vec<_>>()
-    };
-    if beyond(SEVERE_CANCELLATION).is_empty() {
-        beyond(MAX_CANCELLATION)
-    } else {
-        (0..squares.len() as i32).collect()
-    }
-}
-
-/// `[width, width]` to `[1, width]`.
-fn diagonal(matrix: Tensor<2>) -> Tensor<2> {
-    let identity = Tensor::eye(matrix.dims()[0], &matrix.device().without_autodiff());
-    (matrix * identity).sum_dim(0)
-}
-
 #[cfg(test)]
 mod tests {
     use burn::tensor::{DType, Device, TensorData};
@@ -155,7 +87,7 @@ mod tests {
     use super::*;
     use crate::chunk::{Chunks, Split};
     use crate::config::Settings;
-    use crate::models::ppf_foldnet::PpfFoldNet;
+    use crate::models::ppf_foldnet::{PpfFoldNet, bias};
     use crate::testing::{relative_error, uniform};
 
     const SHAPE: [usize; 3] = [5, 80, FEATURES];
@@ -228,18 +160,6 @@ mod tests {
                 own.sort_by(f64::total_cmp);
                 assert!(own[2] < tolerance, "{name}: plain and fused are off by {errors:?}");
             }
-        }
-    }
-
-    #[test]
-    fn only_cancelling_channels_are_redone() {
-        let matrix = |rows: [[f32; 2]; 2]| Tensor::<2>::from_floats(rows, &Device::flex());
-        // The first channel adds the two inputs, and the second subtracts them.
-        let weight = matrix([[1.0, 1.0], [1.0, -1.0]]);
-        for (correlation, expected) in [(0.9, &[][..]), (0.99, &[1]), (0.999, &[0, 1])] {
-            let scatter = matrix([[1.0, correlation], [correlation, 1.0]]);
-            let squares = (scatter.clone().matmul(weight.clone()) * weight.clone()).sum_dim(0);
-            assert_eq!(cancelling_channels(scatter, weight.clone(), squares), expected);
         }
     }
 }

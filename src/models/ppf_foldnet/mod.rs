@@ -31,7 +31,7 @@ use crate::schedule::plan::Strategy;
 
 /// PPF-FoldNet as a Burn module, with 1,017,096 parameters at its default sizes.
 ///
-/// Its methods run in eval mode, on the fused kernels.
+/// It runs on the fused kernels. [`PpfFoldNetConfig`](super::PpfFoldNetConfig) makes one afresh.
 ///
 /// ```no_run
 /// use burn::tensor::{Device, Tensor};
@@ -68,12 +68,20 @@ impl PpfFoldNet {
         Ok(model)
     }
 
-    /// Patches `[patches, points, 4]` to codewords `[patches, codeword]`. `model.codeword` is 512 by default.
+    /// Patches `[patches, points, 4]` to codewords `[patches, codeword]`. `model.codeword` is 512 by default. In eval mode.
     ///
     /// # Panics
     /// If an axis is empty, or the last is not 4.
     pub fn encode(&self, patches: Tensor<3>) -> Tensor<2> {
-        Pass::infallible(|pass| self.encoder.forward(patches, Strategy::Fused, pass))
+        Pass::infallible(|pass| self.encode_in(patches, pass))
+    }
+
+    /// [`encode`](Self::encode) in any pass, for training.
+    ///
+    /// # Errors
+    /// If the pass was run only for a norm's statistics. Hand that on with `?`.
+    pub fn encode_in(&self, patches: Tensor<3>, pass: &mut Pass) -> Flow<Tensor<2>> {
+        self.encoder.forward(patches, Strategy::Fused, pass)
     }
 
     /// Codewords `[patches, codeword]` to reconstructions `[patches, grid², 4]`.
@@ -84,7 +92,7 @@ impl PpfFoldNet {
         self.decoder.forward(codewords, Strategy::Fused)
     }
 
-    fn new(config: &Config, seed: u64, device: &Device) -> Self {
+    pub(super) fn new(config: &Config, seed: u64, device: &Device) -> Self {
         let start = Start { key: Key::new(seed, Purpose::Weights), device };
         Self {
             encoder: Encoder::new(config, &start),

@@ -5,7 +5,7 @@
 /// beyond the grid.
 ///
 /// A convolution goes from fine to coarse, and a transposed one back. Either way the weight is
-/// `[coarse channels, fine channels, ..kernel]`, as in PyTorch.
+/// `[coarse channels, fine channels, ..kernel]`, as in PyTorch, or `[channels, 1, ..kernel]` if it is depthwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub(crate) samples: usize,
@@ -16,6 +16,8 @@ pub(crate) struct Geometry {
     pub(crate) dilation: [usize; 3],
     pub(crate) before: [isize; 3],
     pub(crate) is_transposed: bool,
+    /// Whether each channel is convolved by itself. Only the CPU's kernels can do that.
+    pub(crate) is_depthwise: bool,
     /// Whether the calls that share its packed weight or its sums can have other sizes and another `before`.
     pub(crate) has_slabs: bool,
 }
@@ -56,7 +58,7 @@ impl Geometry {
 
     /// The fine values that one coarse value depends on.
     pub(crate) fn terms(&self) -> usize {
-        self.taps() * self.fine.channels
+        self.taps() * if self.is_depthwise { 1 } else { self.fine.channels }
     }
 
     pub(crate) fn weights(&self) -> usize {
@@ -77,11 +79,6 @@ impl Geometry {
     pub(super) fn after(&self, axis: usize) -> isize {
         self.corner(axis, self.coarse.size[axis] - 1) + self.span(axis) as isize
             - self.fine.size[axis] as isize
-    }
-
-    /// Whether any tap lies beyond the fine grid.
-    pub(super) fn has_padding(&self) -> bool {
-        (0..3).any(|axis| self.before[axis] > 0 || self.after(axis) > 0)
     }
 
     /// With a stride of 1, the way back is a convolution too, with the kernel mirrored.

@@ -5,6 +5,7 @@ use burn::tensor::DType;
 use burn_cubecl::ops::permute;
 
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
+use crate::ops::deferred::Activation;
 use crate::ops::gpu::matmul::{Axis, Matrix, Product};
 use crate::ops::gpu::sums::Sums;
 use crate::ops::gpu::{Buffer, Cube, CubeTensor};
@@ -12,8 +13,8 @@ use crate::ops::gpu::{Buffer, Cube, CubeTensor};
 /// Coefficients and slope.
 type NormAct = Option<(CubeTensor, f32)>;
 
-fn norm_act(coefficients: CubeTensor, slope: Option<f32>) -> NormAct {
-    slope.map(|slope| (coefficients.dense(), slope))
+fn norm_act(coefficients: CubeTensor, activation: Option<Activation>) -> NormAct {
+    activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu()))
 }
 
 /// A row for each coarse position.
@@ -128,12 +129,12 @@ impl ConvOps for Cube {
         coefficients: CubeTensor,
         weight: CubeTensor,
         bias: CubeTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
         _: WeightCache,
     ) -> CubeTensor {
         let op = if geometry.is_transposed { transposed_conv } else { conv };
-        op(raw, norm_act(coefficients, slope), weight, Some(bias.dense()), &geometry)
+        op(raw, norm_act(coefficients, activation), weight, Some(bias.dense()), &geometry)
     }
 }
 
@@ -152,10 +153,10 @@ impl ConvKernels for Cube {
         gradient: CubeTensor,
         raw: CubeTensor,
         coefficients: CubeTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
     ) -> CubeTensor {
-        let (input, gradient) = ((raw.dense(), norm_act(coefficients, slope)), (gradient.dense(), None));
+        let (input, gradient) = ((raw.dense(), norm_act(coefficients, activation)), (gradient.dense(), None));
         let (fine, coarse) = if geometry.is_transposed { (gradient, input) } else { (input, gradient) };
         let channels = geometry.coarse.channels;
         let output = Matrix::empty(&fine.0, [channels, geometry.terms()]);

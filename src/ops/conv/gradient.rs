@@ -9,7 +9,7 @@ use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops};
 
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
-use crate::ops::deferred::{Input, input_gradients};
+use crate::ops::deferred::{Activation, Input, input_gradients};
 use crate::ops::graph::{finish, register};
 
 /// All that the op holds until its backward pass.
@@ -34,8 +34,8 @@ where
         let parents = ops.parents.map(|parent| parent.map(|node| node.id));
         let [raw, coefficients, of_weight, of_bias] = parents;
         let of_weight = of_weight.map(|_| {
-            let Input { raw, coefficients, slope } = input.clone();
-            B::weight_gradient(gradient.clone(), raw, coefficients, slope, geometry)
+            let Input { raw, coefficients, activation } = input.clone();
+            B::weight_gradient(gradient.clone(), raw, coefficients, activation, geometry)
         });
         let of_bias = of_bias.map(|_| B::bias_gradient(gradient.clone()));
         let [of_raw, of_coefficients] = if raw.or(coefficients).is_some() {
@@ -57,16 +57,23 @@ where
         coefficients: FloatTensor<Self>,
         weight: FloatTensor<Self>,
         bias: FloatTensor<Self>,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
         cache: WeightCache,
     ) -> FloatTensor<Self> {
         let parents = [raw.node(), coefficients.node(), weight.node(), bias.node()];
         let [raw, coefficients, weight, bias] =
             [raw, coefficients, weight, bias].map(|tensor| tensor.into_primitive());
-        let output =
-            B::deferred_conv(raw.clone(), coefficients.clone(), weight.clone(), bias, slope, geometry, cache);
-        let saved = Saved { input: Input { raw, coefficients, slope }, weight, geometry };
+        let output = B::deferred_conv(
+            raw.clone(),
+            coefficients.clone(),
+            weight.clone(),
+            bias,
+            activation,
+            geometry,
+            cache,
+        );
+        let saved = Saved { input: Input { raw, coefficients, activation }, weight, geometry };
         finish::<B, C, _, 4>(ConvBackward, parents, saved, output)
     }
 }

@@ -20,7 +20,7 @@ use burn_flex::Flex;
 pub(crate) use cpu::needs;
 pub(crate) use geometry::{Geometry, Side};
 
-use super::deferred::{Deferred, Input};
+use super::deferred::{Activation, Deferred};
 use super::graph::primitive;
 
 /// The three products of a convolution.
@@ -60,15 +60,33 @@ pub(crate) fn conv(
         (geometry.input().shape(geometry.samples), [geometry.weights()], [channels]),
         "convolution: the shapes do not fit {geometry:?}"
     );
-    let ((raw, coefficients, slope), weight, bias) =
+    let ((raw, coefficients, activation), weight, bias) =
         (input.into_operands(), weight.into_dispatch(), bias.into_dispatch());
     Tensor::from_dispatch(Dispatch::deferred_conv(
         raw,
         coefficients,
         weight,
         bias,
-        slope,
+        activation,
         geometry,
+        cache.clone(),
+    ))
+}
+
+/// [`conv`] of `inputs` with their channels joined, on the CPU and without autodiff.
+pub(crate) fn joined(
+    inputs: Vec<Deferred>,
+    weight: Tensor<1>,
+    bias: Option<Tensor<1>>,
+    geometry: Geometry,
+    cache: &WeightCache,
+) -> Tensor<5> {
+    let (inputs, on_flex) = (inputs.into_iter().map(Deferred::on_flex).collect(), primitive::<Flex, 1>);
+    Tensor::from_primitive::<Flex>(cpu::output(
+        inputs,
+        on_flex(weight),
+        bias.map(on_flex),
+        &geometry,
         cache.clone(),
     ))
 }
@@ -98,24 +116,26 @@ impl WeightGradient {
     pub(crate) const MAX_ROWS: usize = 1 << 20;
 
     /// Adds a chunk. Returns the sum of the chunks since it last returned one, as it always does for the last.
+    /// On the CPU there may be several `inputs`, as in [`joined`].
     pub(crate) fn add(
         &mut self,
         gradient: Tensor<5>,
-        input: Deferred,
+        mut inputs: Vec<Deferred>,
         geometry: Geometry,
         is_last: bool,
     ) -> Option<Tensor<1>> {
-        let is_on_gpu = super::is_on_gpu(&gradient.device());
-        let (raw, coefficients, slope) = input.into_operands();
-        if is_on_gpu {
+        if super::is_on_gpu(&gradient.device()) {
+            let (raw, coefficients, activation) = inputs.remove(0).into_operands();
             let found =
-                Dispatch::weight_gradient(gradient.into_dispatch(), raw, coefficients, slope, geometry);
+                Dispatch::weight_gradient(gradient.into_dispatch(), raw, coefficients, activation, geometry);
             return Some(Tensor::from_dispatch(found));
         }
-        let raw = primitive::<Flex, 5>(Tensor::from_dispatch(raw));
-        let coefficients = primitive::<Flex, 2>(Tensor::from_dispatch(coefficients));
         let sums = self.0.get_or_insert_with(|| cpu::WeightSums::zeros(&geometry));
-        sums.add(primitive::<Flex, 5>(gradient), Input { raw, coefficients, slope }, &geometry);
+        sums.add(
+            primitive::<Flex, 5>(gradient),
+            inputs.into_iter().map(Deferred::on_flex).collect(),
+            &geometry,
+        );
         let done = self.0.take_if(|sums| is_last || sums.rows >= Self::MAX_ROWS)?;
         Some(Tensor::from_primitive::<Flex>(done.finish()))
     }
@@ -128,7 +148,7 @@ trait ConvOps: Backend {
         coefficients: FloatTensor<Self>,
         weight: FloatTensor<Self>,
         bias: FloatTensor<Self>,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
         cache: WeightCache,
     ) -> FloatTensor<Self>;
@@ -148,7 +168,7 @@ trait ConvKernels: Backend {
         gradient: FloatTensor<Self>,
         raw: FloatTensor<Self>,
         coefficients: FloatTensor<Self>,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
     ) -> FloatTensor<Self>;
 

@@ -51,8 +51,9 @@ fn check(geometry: Geometry, has_norm: bool, seed: u64) {
             2e-5,
             &format!("input's gradient, {path}, {geometry:?}"),
         );
-        let fused =
-            WeightGradient::default().add(of_output.clone(), input.clone().into(), geometry, true).unwrap();
+        let fused = WeightGradient::default()
+            .add(of_output.clone(), vec![input.clone().into()], geometry, true)
+            .unwrap();
         let plain = reference::weight_gradient(of_output, input, weight, geometry);
         assert_close(
             &values(fused),
@@ -75,8 +76,24 @@ fn slab(samples: usize, size: [usize; 3], channels: [usize; 2], kernel: usize, h
         dilation: [1; 3],
         before: [reach - halo[0], reach, reach].map(|before| before as isize),
         is_transposed: false,
+        is_depthwise: false,
         has_slabs: false,
     }
+}
+
+/// 3x3 at stride 1.
+fn image(samples: usize, [height, width]: [usize; 2], channels: [usize; 2]) -> Geometry {
+    Geometry {
+        kernel: [1, 3, 3],
+        before: [0, 1, 1],
+        ..slab(samples, [1, height, width], channels, 3, [0, 0])
+    }
+}
+
+fn check_on_any_threads(geometry: Geometry) {
+    check(geometry, true, 1);
+    let [one, many] = [1, 64].map(|threads| with_threads(threads, || outcome(geometry, true, 1, true)));
+    assert!(one == many, "{geometry:?}");
 }
 
 proptest! {
@@ -96,6 +113,41 @@ proptest! {
         check(geometry, has_norm, seed);
         // For a slab of the input's gradient, the halo is on the output's side.
         check(geometry.reversed(), has_norm, seed);
+    }
+
+    #[test]
+    fn images_equal_the_reference(
+        samples in prop_oneof![1..4usize, Just(40)],
+        size in [1..14usize, 3..14usize],
+        channels in [prop_oneof![8..40usize, Just(150)], prop_oneof![8..70usize, Just(272)]],
+        (has_norm, seed) in any::<(bool, u64)>(),
+    ) {
+        let samples = if channels[0] * channels[1] > 3000 { samples.min(3) } else { samples };
+        check(image(samples, size, channels), has_norm, seed);
+    }
+
+    #[test]
+    #[cfg(not(feature = "gpu"))]
+    fn joined_inputs_equal_their_concatenation(
+        size in [1..4usize, 1..7usize, 3..7usize],
+        (widths, outputs) in (prop::collection::vec(prop_oneof![1..40usize, Just(16)], 2..4), 1..20usize),
+        (kernel, is_transposed, seed) in (prop_oneof![Just(1usize), Just(3), Just(5)], any::<bool>(), any::<u64>()),
+    ) {
+        let channels = if is_transposed { [outputs, widths.iter().sum()] } else { [widths.iter().sum(), outputs] };
+        let geometry = Geometry { is_transposed, ..slab(2, size, channels, kernel, [0, 0]) };
+        let part = |(&channels, index): (&usize, u64)| Leaves::new(Side { size, channels }.shape(2), index != 1, seed ^ index).constant();
+        let parts: Vec<_> = widths.iter().zip(0..).map(part).collect();
+        let weight = tracked(uniform(seed, geometry.weights()), [geometry.weights()]).without_autodiff();
+        let gradient = Leaves::new(geometry.output().shape(2), false, !seed).constant().raw;
+        let outcome = |inputs: Vec<Deferred>| {
+            let output = joined(inputs.clone(), weight.clone(), None, geometry, &WeightCache::default());
+            [values(output), values(WeightGradient::default().add(gradient.clone(), inputs, geometry, true).unwrap())]
+        };
+        each_path(|path| {
+            let whole = Tensor::cat(parts.iter().cloned().map(Deferred::activate).collect(), 4);
+            let [found, expected] = [outcome(parts.clone()), outcome(vec![whole.into()])].map(|both| both.concat());
+            assert_close(&found, &expected, 0.0, path);
+        });
     }
 
     #[test]
@@ -123,7 +175,7 @@ proptest! {
         (is_transposed, has_norm, seed) in any::<(bool, bool, u64)>(),
     ) {
         let [fine, coarse] = [(fine, channels[0]), (coarse, channels[1])].map(|(size, channels)| Side { size, channels });
-        check(Geometry { samples, fine, coarse, kernel, stride, dilation, before, is_transposed, has_slabs: false }, has_norm, seed);
+        check(Geometry { samples, fine, coarse, kernel, stride, dilation, before, is_transposed, is_depthwise: false, has_slabs: false }, has_norm, seed);
     }
 }
 
@@ -144,6 +196,7 @@ fn strided(
         dilation: [1; 3],
         before: [0, padding as isize, padding as isize],
         is_transposed,
+        is_depthwise: false,
         has_slabs: false,
     }
 }
@@ -151,22 +204,29 @@ fn strided(
 #[test]
 fn strided_winograd_in_several_ragged_blocks_equals_the_reference_on_any_threads() {
     for is_transposed in [false, true] {
-        let geometry = strided(71, [5, 9], [37, 13], [2, 1], is_transposed);
-        check(geometry, true, 1);
-        let [one, many] = [1, 64].map(|threads| with_threads(threads, || outcome(geometry, true, 1, true)));
-        assert!(one == many, "{geometry:?}");
+        check_on_any_threads(strided(71, [5, 9], [37, 13], [2, 1], is_transposed));
     }
 }
 
 #[test]
 fn grids_of_many_blocks_equal_the_reference_on_any_threads() {
-    // Blocks that split the depth, that span samples, and a strip wider than a block's usual capacity.
+    // Blocks that split the depth, that span samples, and that split a row; with and without Winograd.
     for (samples, size, kernel) in
         [(1, [70, 6, 42], 3), (5, [4, 30, 21], 3), (1, [2, 2, 900], 3), (2, [5, 14, 15], 5)]
     {
-        let geometry = slab(samples, size, [3, 5], kernel, [0, 0]);
-        check(geometry, true, 1);
-        let [one, many] = [1, 64].map(|threads| with_threads(threads, || outcome(geometry, true, 1, true)));
-        assert!(one == many, "{geometry:?}");
+        check_on_any_threads(slab(samples, size, [3, 5], kernel, [0, 0]));
+        check_on_any_threads(slab(samples, size, [8, 9], 3, [0, 0]));
     }
+    // Threads with blocks of their own, and several blocks that all share.
+    check_on_any_threads(slab(2, [22, 22, 37], [9, 8], 3, [0, 0]));
+    check_on_any_threads(slab(1, [26, 10, 22], [81, 66], 3, [0, 0]));
+}
+
+#[test]
+fn large_images_equal_the_reference_on_any_threads() {
+    check_on_any_threads(image(7, [50, 61], [17, 16]));
+    check_on_any_threads(image(9, [19, 22], [130, 129]));
+    // Several blocks of the weight's gradient, and a transposed convolution whose one sample is cut into bands.
+    check_on_any_threads(slab(3, [1, 25, 31], [300, 270], 1, [0, 0]));
+    check_on_any_threads(strided(1, [90, 75], [11, 5], [2, 1], true));
 }

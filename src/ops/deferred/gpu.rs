@@ -4,9 +4,18 @@ use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
-use super::{DeferredKernels, DeferredOps};
+use super::{Activation, DeferredKernels, DeferredOps};
 use crate::ops::gpu::sums::{Sums, Term};
 use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch, unwrap, wrap};
+
+impl Activation {
+    /// # Panics
+    /// If it has a ceiling, which only the CPU's kernels apply.
+    pub(in crate::ops) fn slope_on_gpu(self) -> f32 {
+        assert_eq!(self, Self::leaky(self.slope), "a GPU's kernels apply no ceiling");
+        self.slope
+    }
+}
 
 /// The distance from the mean, and `u`.
 #[cube]
@@ -34,17 +43,17 @@ pub(in crate::ops) fn centring(mean: Tensor<1>) -> CubeTensor {
 }
 
 /// The coefficients, the slope and the channels. Without a norm they change nothing.
-fn resolved(coefficients: CubeTensor, slope: Option<f32>) -> (CubeTensor, f32, usize) {
+fn resolved(coefficients: CubeTensor, activation: Option<Activation>) -> (CubeTensor, f32, usize) {
     let channels = coefficients.shape()[1];
-    match slope {
-        Some(slope) => (coefficients.dense(), slope, channels),
+    match activation {
+        Some(activation) => (coefficients.dense(), activation.slope_on_gpu(), channels),
         None => (centring(wrap(coefficients.zeros(channels, DType::F32))), 1.0, channels),
     }
 }
 
 impl DeferredOps for Cube {
-    fn activate(raw: CubeTensor, coefficients: CubeTensor, slope: Option<f32>) -> CubeTensor {
-        let (raw, (norm_act, slope, channels)) = (raw.own(), resolved(coefficients, slope));
+    fn activate(raw: CubeTensor, coefficients: CubeTensor, activation: Option<Activation>) -> CubeTensor {
+        let (raw, (norm_act, slope, channels)) = (raw.own(), resolved(coefficients, activation));
         launch!(apply[raw, raw.len()](raw.arg(), norm_act.arg(), raw.len(), channels, slope));
         raw
     }
@@ -66,10 +75,10 @@ impl DeferredKernels for Cube {
         raw: CubeTensor,
         coefficients: CubeTensor,
         target: CubeTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
     ) -> CubeTensor {
         let (raw, target, (norm_act, slope, channels)) =
-            (raw.dense(), target.own(), resolved(coefficients, slope));
+            (raw.dense(), target.own(), resolved(coefficients, activation));
         launch!(subtract[raw, raw.len()](raw.arg(), norm_act.arg(), target.arg(), raw.len(), channels, slope));
         target
     }
@@ -78,10 +87,10 @@ impl DeferredKernels for Cube {
         raw: CubeTensor,
         coefficients: CubeTensor,
         gradient: CubeTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
     ) -> CubeTensor {
         let (raw, gradient, (norm_act, slope, channels)) =
-            (raw.dense(), gradient.dense(), resolved(coefficients, slope));
+            (raw.dense(), gradient.dense(), resolved(coefficients, activation));
         let all = Sums::of(&raw, 0, [1, raw.len() / channels, channels]);
         let passed =
             Sums { term: Term::Passed, norm_act: Some((&norm_act, slope)), gradient: Some(&gradient), ..all };
@@ -93,10 +102,10 @@ impl DeferredKernels for Cube {
         coefficients: CubeTensor,
         gradient: CubeTensor,
         correction: CubeTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
     ) -> CubeTensor {
         let (raw, gradient, correction) = (raw.dense(), gradient.own(), correction.dense());
-        let (len, (norm_act, slope, channels)) = (raw.len(), resolved(coefficients, slope));
+        let (len, (norm_act, slope, channels)) = (raw.len(), resolved(coefficients, activation));
         launch!(go_back[raw, len](raw.arg(), norm_act.arg(), correction.arg(), gradient.arg(), len, channels, slope));
         gradient
     }

@@ -8,7 +8,7 @@ use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy
 use burn_autodiff::grads::Gradients;
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 
-use super::{Deferred, DeferredOps, NormAct, rows};
+use super::{Activation, Deferred, DeferredOps, NormAct, rows};
 use crate::ops::graph::{primitive, register};
 
 /// A [`Deferred`] on a backend: all that an op holds of it until the backward pass.
@@ -16,16 +16,18 @@ use crate::ops::graph::{primitive, register};
 pub(in crate::ops) struct Input<B: Backend> {
     pub(in crate::ops) raw: FloatTensor<B>,
     pub(in crate::ops) coefficients: FloatTensor<B>,
-    pub(in crate::ops) slope: Option<f32>,
+    pub(in crate::ops) activation: Option<Activation>,
 }
 
 impl<B: Backend> From<Input<B>> for Deferred
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    fn from(Input { raw, coefficients, slope }: Input<B>) -> Self {
-        let norm_act =
-            slope.map(|slope| NormAct { coefficients: Tensor::from_primitive::<B>(coefficients), slope });
+    fn from(Input { raw, coefficients, activation }: Input<B>) -> Self {
+        let norm_act = activation.map(|activation| NormAct {
+            coefficients: Tensor::from_primitive::<B>(coefficients),
+            activation,
+        });
         Self { raw: Tensor::from_primitive::<B>(raw), norm_act }
     }
 }
@@ -69,16 +71,16 @@ where
     fn activate(
         raw: FloatTensor<Self>,
         coefficients: FloatTensor<Self>,
-        slope: Option<f32>,
+        activation: Option<Activation>,
     ) -> FloatTensor<Self> {
         let parents = [raw.node(), coefficients.node()];
         let (raw, coefficients) = (raw.into_primitive(), coefficients.into_primitive());
         match Backward::<B, 2>::prepare::<C>(ActivateBackward, parents).compute_bound().stateful() {
             OpsKind::Tracked(step) => {
-                let output = B::activate(raw.clone(), coefficients.clone(), slope);
-                step.finish(Input { raw, coefficients, slope }, output)
+                let output = B::activate(raw.clone(), coefficients.clone(), activation);
+                step.finish(Input { raw, coefficients, activation }, output)
             }
-            OpsKind::UnTracked(step) => step.finish(B::activate(raw, coefficients, slope)),
+            OpsKind::UnTracked(step) => step.finish(B::activate(raw, coefficients, activation)),
         }
     }
 }

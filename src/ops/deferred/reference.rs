@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::{leaky_relu as burn_leaky_relu, relu};
 
-use super::{Deferred, NormAct, rows};
+use super::{Activation, Deferred, NormAct, rows};
 
 /// Burn's ReLU saves less than its leaky ReLU does.
 pub(crate) fn leaky_relu<const D: usize>(input: Tensor<D>, slope: f32) -> Tensor<D> {
@@ -16,18 +16,25 @@ pub(crate) fn leaky_relu<const D: usize>(input: Tensor<D>, slope: f32) -> Tensor
 
 /// [`Deferred::activate`].
 pub(crate) fn activate(Deferred { raw, norm_act }: Deferred) -> Tensor<5> {
-    let Some(NormAct { coefficients, slope }) = norm_act else { return raw };
+    let Some(NormAct { coefficients, activation }) = norm_act else { return raw };
     let (shape, [mean, scale, shift]) = (raw.dims(), rows(coefficients).map(Tensor::unsqueeze::<2>));
-    leaky_relu((raw.flatten(0, 3) - mean) * scale + shift, slope).reshape(shape)
+    let output = leaky_relu((raw.flatten(0, 3) - mean) * scale + shift, activation.slope);
+    if activation.ceiling.is_finite() { output.clamp_max(activation.ceiling) } else { output }.reshape(shape)
 }
 
 /// `raw - mean`, the gradient of `u` and the scale, with a row for each position.
 fn backward_terms(Deferred { raw, norm_act }: Deferred, gradient: Tensor<5>) -> [Tensor<2>; 3] {
-    let NormAct { coefficients, slope } = norm_act.expect("only a norm or an activation has these gradients");
+    let NormAct { coefficients, activation: Activation { slope, ceiling } } =
+        norm_act.expect("only a norm or an activation has these gradients");
     let [mean, scale, shift] = rows(coefficients).map(Tensor::unsqueeze::<2>);
     let centred = raw.flatten(0, 3) - mean;
-    let is_positive = (centred.clone() * scale.clone() + shift).sign().clamp_min(0.0);
-    [centred, (is_positive * (1.0 - slope) + slope) * gradient.flatten(0, 3), scale]
+    let u = centred.clone() * scale.clone() + shift;
+    let mut gradient = gradient.flatten(0, 3);
+    if ceiling.is_finite() {
+        gradient = gradient.mask_fill(u.clone().greater_equal_elem(ceiling), 0.0);
+    }
+    let is_positive = u.sign().clamp_min(0.0);
+    [centred, (is_positive * (1.0 - slope) + slope) * gradient, scale]
 }
 
 /// [`Deferred::gradient_sums`].

@@ -23,7 +23,7 @@ impl Leaves {
         let [mean, scale, shift] = self.channels.clone();
         Deferred {
             raw: self.raw.clone(),
-            norm_act: self.has_norm.then(|| NormAct::new(mean, scale, shift, 0.1)),
+            norm_act: self.has_norm.then(|| NormAct::new(mean, scale, shift, Activation::leaky(0.1))),
         }
     }
 
@@ -65,6 +65,26 @@ proptest! {
     }
 
     #[test]
+    #[cfg(not(feature = "gpu"))]
+    fn a_ceiling_and_a_sum_of_two_equal_their_references(
+        rows in prop_oneof![3..30usize, 900..1100usize],
+        channels in prop_oneof![1..70usize, Just(300)],
+        (has_norm, seed) in any::<(bool, u64)>(),
+    ) {
+        let shape = [1, 1, 1, rows, channels];
+        let capped = |input: Deferred| {
+            Deferred { norm_act: input.norm_act.map(|norm| norm.with(Activation { slope: 0.0, ceiling: 0.4 })), ..input }
+        };
+        let outcome = |activate: fn(Deferred) -> Tensor<5>, plus: fn(Deferred, Deferred) -> Tensor<5>| {
+            let (leaves, other) = (Leaves::new(shape, true, seed), Leaves::new(shape, has_norm, !seed).constant());
+            let (output, sum) = (activate(capped(leaves.deferred())), plus(other, capped(leaves.constant())));
+            [[values(output.clone()), values(sum)], leaves.gradients(&weighted_backward(output, seed))].concat()
+        };
+        let expected = outcome(reference::activate, |left, right| reference::activate(left) + reference::activate(right));
+        assert_all_close(|| outcome(Deferred::activate, Deferred::plus), &expected);
+    }
+
+    #[test]
     fn moments_sums_and_the_corrected_gradient_make_batch_norms_backward_pass(
         rows in prop_oneof![3..30usize, 900..1100usize],
         channels in prop_oneof![1..70usize, Just(300)],
@@ -86,7 +106,7 @@ proptest! {
                     let (raw, [_, weight, bias]) = (raw.without_autodiff(), channels.map(Tensor::without_autodiff));
                     let [mean, squares] = if is_fused { moments(raw.clone()) } else { reference::moments(raw.clone().flatten::<2>(0, 3)) };
                     let precision = (squares / rows as f64 + 0.01).recip();
-                    let input = Deferred { raw, norm_act: Some(NormAct::new(mean, weight * precision.clone().sqrt(), bias, 0.1)) };
+                    let input = Deferred { raw, norm_act: Some(NormAct::new(mean, weight * precision.clone().sqrt(), bias, Activation::leaky(0.1))) };
                     let sums = if is_fused { Deferred::gradient_sums } else { reference::gradient_sums };
                     let [of_shift, of_scale] = super::rows(sums(input.clone(), of_output()));
                     let correction = Tensor::stack(vec![of_shift.clone(), of_scale.clone() * precision.clone()], 0) / rows as f64;

@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn_flex::{Flex, FlexTensor};
 
 use super::{ElementwiseKernels, Function, MAX_AXES, Mask, Operation, Strided, math};
-use crate::ops::kernel::{Dense, Isa, RUN, dispatch, filled, for_each, overwrite, to_flex};
+use crate::ops::kernel::{Dense, Isa, RUN, dispatch, for_each, overwrite, to_flex, unfilled};
 use crate::size::FLOAT;
 
 /// The values of a run, which stay in the first cache.
@@ -102,13 +102,13 @@ fn sweep<const N: usize>(
     if first.is_unique() && view.is_none_or(Strided::is_identity) && first.shape().dims() == dims {
         return overwrite(first, |values| walk(values, None));
     }
-    let mut output = filled(0.0, dims.iter().product());
+    let mut output = unfilled(dims.iter().product());
     walk(&mut output, Some(Operand::new(first, view)));
     to_flex(output, dims)
 }
 
 pub(super) fn mask(&Mask { key, first, probability }: &Mask, len: usize) -> Vec<f32> {
-    let (isa, kept, mut factors) = (Isa::current(), (1.0 - probability).recip(), filled(0.0, len));
+    let (isa, kept, mut factors) = (Isa::current(), (1.0 - probability).recip(), unfilled(len));
     for_each(
         factors.chunks_mut(RUN).enumerate(),
         || (),

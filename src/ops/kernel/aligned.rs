@@ -3,10 +3,10 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{PAD, filled};
+use super::{PAD, filled, unfilled};
 use crate::size::{FLOAT, resident};
 
-/// Zeroed floats. Several may lie in one allocation, which lasts until the last of them is dropped.
+/// Floats. Several may lie in one allocation, which lasts until the last of them is dropped.
 pub(super) struct Aligned {
     values: NonNull<[f32]>,
     /// Never read through: each buffer alone reaches its own part.
@@ -28,11 +28,19 @@ impl Aligned {
         Self::many(&[len]).next().expect("one for each length")
     }
 
-    /// Many small allocations would stay with the process once freed; one large one does not.
+    /// Zeros. Many small allocations would stay with the process once freed; one large one does not.
     pub(super) fn many(lens: &[usize]) -> impl Iterator<Item = Self> {
-        let len = lens.iter().copied().map(pitch).sum::<usize>() + PAD;
         // A lone buffer may be asked for by a worker, which must not use rayon.
-        let mut storage = if lens.len() > 1 { filled(0.0, len) } else { vec![0.0; len] };
+        Self::within(lens, if lens.len() > 1 { |len| filled(0.0, len) } else { |len| vec![0.0; len] })
+    }
+
+    /// The same with [arbitrary values](unfilled).
+    pub(super) fn many_unfilled(lens: &[usize]) -> impl Iterator<Item = Self> {
+        Self::within(lens, unfilled)
+    }
+
+    fn within(lens: &[usize], allocate: fn(usize) -> Vec<f32>) -> impl Iterator<Item = Self> {
+        let mut storage = allocate(lens.iter().copied().map(pitch).sum::<usize>() + PAD);
         let base = storage.as_mut_ptr();
         let (storage, mut start) = (Arc::new(storage), base.align_offset(PAD * FLOAT).min(PAD));
         lens.iter().map(move |&len| {

@@ -1,90 +1,23 @@
 //! A single-threaded matmul for cache-sized tiles, with bias and ReLU in its epilogue.
 
-use rayon::prelude::*;
-
-use super::aligned::Aligned;
-use super::matrix::Band;
-use super::{Isa, Matrix, Scratch, Simd, add_scaled, dispatch, padded};
+use super::matrix::Axis;
+use super::packed::panel_width;
+use super::prefetch::prefetch_line;
+use super::{Band, Isa, Matrix, PAD, Packed, Prefetch, Scratch, Simd, dispatch, padded};
+use crate::size::FLOAT;
 
 /// Rows of the register tile. With four vectors across, it fills 24 of 32 registers; with two, 12 of 16.
-pub(super) const TILE_ROWS: usize = 6;
-/// Terms summed in registers before the output is touched again.
-const DEPTH_BLOCK: usize = 512;
+pub(crate) const TILE_ROWS: usize = 6;
+/// The most terms that are summed in registers before the output is touched again.
+const DEPTH_BLOCK: usize = 256;
+/// Terms between two turns of prefetching.
+const BURST: usize = 32;
 
-/// A right-hand side laid out as the register tile reads it: panels of columns, each row-major.
-pub(crate) struct Packed {
-    data: Aligned,
-    depth: usize,
-    columns: usize,
-    panel: usize,
-}
-
-impl Packed {
-    pub(crate) fn new(isa: Isa, matrix: Matrix) -> Self {
-        let mut packed = Self::many(isa, [[matrix.rows, matrix.columns]].into_iter()).remove(0);
-        packed.fill(|row, column| matrix.at(row, column));
-        packed
-    }
-
-    /// Zeros of these depths and columns, in one allocation.
-    pub(crate) fn many(isa: Isa, shapes: impl Iterator<Item = [usize; 2]> + Clone) -> Vec<Self> {
-        let panel = dispatch!(isa, |simd| panel_width(simd));
-        let lens: Vec<_> = shapes.clone().map(|[depth, columns]| depth * padded(columns)).collect();
-        Aligned::many(&lens)
-            .zip(shapes)
-            .map(|(data, [depth, columns])| Self { data, depth, columns, panel })
-            .collect()
-    }
-
-    /// With the value `at` each row and column.
-    pub(crate) fn fill(&mut self, at: impl Fn(usize, usize) -> f32 + Sync) {
-        /// Rows of a panel in a piece of work.
-        const ROWS: usize = 32;
-        let Self { depth, columns, panel, .. } = *self;
-        self.data.values_mut().par_chunks_mut(depth * panel).enumerate().for_each(|(index, values)| {
-            let (first, width) = (index * panel, panel.min(padded(columns) - index * panel));
-            values.par_chunks_mut(ROWS * width).enumerate().for_each(|(piece, values)| {
-                for (values, row) in values.chunks_exact_mut(width).zip(piece * ROWS..) {
-                    values
-                        .iter_mut()
-                        .zip(first..columns)
-                        .for_each(|(value, column)| *value = at(row, column));
-                }
-            });
-        });
-    }
-
-    /// Becomes the weighted sum of matrices of its own shape.
-    pub(crate) fn combine<'a>(&mut self, isa: Isa, terms: impl Iterator<Item = (f32, &'a Self)> + Clone) {
-        const RUN: usize = 2048;
-        for (index, run) in self.data.values_mut().chunks_mut(RUN).enumerate() {
-            run.fill(0.0);
-            for (factor, term) in terms.clone() {
-                add_scaled(isa, run, factor, &term.data.values()[index * RUN..][..run.len()]);
-            }
-        }
-    }
-
-    /// What [`new`](Self::new) allocates.
-    pub(crate) fn bytes(depth: usize, columns: usize) -> usize {
-        Self::many_bytes(1, depth, columns)
-    }
-
-    pub(crate) fn many_bytes(count: usize, depth: usize, columns: usize) -> usize {
-        Aligned::bytes(count, depth * padded(columns))
-    }
-}
-
-#[inline(always)]
-fn panel_width<S: Simd>(_: S) -> usize {
-    S::LANES * S::TILE_VECTORS
-}
-
-/// The right-hand side of a product: packed weights, or activations as they lie.
+/// The right-hand side of a product: packed weights, or activations as they lie in padded rows.
 #[derive(Clone, Copy)]
 pub(crate) enum Right<'a> {
     Packed(&'a Packed),
-    Rows(&'a Scratch),
+    Rows(Matrix<'a>),
 }
 
 impl<'a> From<&'a Packed> for Right<'a> {
@@ -95,6 +28,12 @@ impl<'a> From<&'a Packed> for Right<'a> {
 
 impl<'a> From<&'a Scratch> for Right<'a> {
     fn from(rows: &'a Scratch) -> Self {
+        Self::Rows(rows.all())
+    }
+}
+
+impl<'a> From<Matrix<'a>> for Right<'a> {
+    fn from(rows: Matrix<'a>) -> Self {
         Self::Rows(rows)
     }
 }
@@ -135,47 +74,70 @@ pub(crate) fn matmul<'a>(
     right: impl Into<Right<'a>>,
     relu: bool,
 ) {
-    let (rows, columns, stride) = (0..output.rows, output.columns, output.stride);
-    matmul_into(
-        isa,
-        &mut Band { data: output.data.values_mut(), rows, columns, stride },
-        start,
-        left,
-        right.into(),
-        relu,
-    );
+    product(isa, &mut output.band(), start, left, right.into(), relu, &mut Prefetch::default());
 }
 
-/// [`matmul`] into a band. `left` has that band's rows.
-pub(crate) fn matmul_into(isa: Isa, output: &mut Band, start: Start, left: Matrix, right: Right, relu: bool) {
-    dispatch!(isa, |simd| product_with(simd, output, start, left, right, relu));
+/// [`matmul`] into a band, with no ReLU. Meanwhile it works through its share of what lies `ahead`.
+pub(crate) fn matmul_into<'a>(
+    isa: Isa,
+    output: &mut Band,
+    start: Start,
+    left: Matrix,
+    right: impl Into<Right<'a>>,
+    ahead: &mut Prefetch,
+) {
+    product(isa, output, start, left, right.into(), false, ahead);
 }
 
-#[inline(always)]
-fn product_with<S: Simd>(simd: S, output: &mut Band, start: Start, left: Matrix, right: Right, relu: bool) {
-    let (depth, columns, panel) = (left.columns, padded(output.columns), panel_width(simd));
+fn product(
+    isa: Isa,
+    output: &mut Band,
+    start: Start,
+    left: Matrix,
+    right: Right,
+    relu: bool,
+    ahead: &mut Prefetch,
+) {
+    let (depth, columns, panel) = (left.columns, padded(output.columns), panel_width(isa));
     let right_fits = match right {
         Right::Packed(packed) => {
             (packed.depth, padded(packed.columns), packed.panel) == (depth, columns, panel)
         }
-        Right::Rows(rows) => rows.rows >= depth && rows.columns == output.columns,
+        Right::Rows(rows) => {
+            rows.rows >= depth
+                && rows.columns == output.columns
+                && matches!(rows.column_axis, Axis::Strided(1))
+        }
     };
     assert!(right_fits && depth > 0 && left.rows <= output.rows.len(), "matmul: the shapes disagree");
 
-    for first_term in (0..depth).step_by(DEPTH_BLOCK) {
-        let terms = DEPTH_BLOCK.min(depth - first_term);
-        for column in (0..columns).step_by(panel) {
-            let width = panel.min(columns - column);
-            let (right, right_stride) = match right {
-                Right::Packed(packed) => (&packed.data.values()[column * depth..], width),
-                Right::Rows(rows) => (&rows.data.values()[column..], rows.stride),
+    let block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK));
+    let mut offsets = [0; DEPTH_BLOCK];
+    for column in (0..columns).step_by(panel) {
+        let width = panel.min(columns - column);
+        let (values, right_stride, is_streamed) = match right {
+            Right::Packed(packed) => (&packed.data.values()[column * depth..], width, packed.is_streamed),
+            Right::Rows(rows) => (&rows.data[column..], rows.row_axis.offset(1), false),
+        };
+        for first_term in (0..depth).step_by(block) {
+            let terms = block.min(depth - first_term);
+            let offsets = match left.column_axis {
+                Axis::Listed(all) => &all[first_term..][..terms],
+                Axis::Strided(stride) => {
+                    offsets
+                        .iter_mut()
+                        .zip(first_term..first_term + terms)
+                        .for_each(|(to, term)| *to = term * stride);
+                    &offsets[..terms]
+                }
             };
+            let bursts = left.rows.div_ceil(TILE_ROWS) * terms.div_ceil(BURST);
             let mut strip = Strip {
                 left,
-                first_term,
-                terms,
-                right: &right[first_term * right_stride..][..(terms - 1) * right_stride + width],
+                offsets,
+                right: &values[first_term * right_stride..][..(terms - 1) * right_stride + width],
                 right_stride,
+                streamed_lines: if is_streamed { (terms * width / PAD).div_ceil(bursts.max(1)) } else { 0 },
                 output: &mut output.data[column..],
                 output_stride: output.stride,
                 start: match start {
@@ -185,12 +147,7 @@ fn product_with<S: Simd>(simd: S, output: &mut Band, start: Start, left: Matrix,
                 },
                 relu: relu && first_term + terms == depth,
             };
-            match width / S::LANES {
-                4 if S::TILE_VECTORS == 4 => strip.run::<S, 4>(simd),
-                3 if S::TILE_VECTORS == 4 => strip.run::<S, 3>(simd),
-                2 => strip.run::<S, 2>(simd),
-                _ => strip.run::<S, 1>(simd),
-            }
+            dispatch!(isa, |simd| strip.run_with(simd, width, ahead));
         }
     }
 }
@@ -198,10 +155,12 @@ fn product_with<S: Simd>(simd: S, output: &mut Band, start: Start, left: Matrix,
 /// One panel of the output over one block of terms.
 struct Strip<'a> {
     left: Matrix<'a>,
-    first_term: usize,
-    terms: usize,
+    /// Of each term in a row of `left`.
+    offsets: &'a [usize],
     right: &'a [f32],
     right_stride: usize,
+    /// The cache lines after `right` that each burst asks for. The next strip's weights lie there.
+    streamed_lines: usize,
     output: &'a mut [f32],
     output_stride: usize,
     start: Start<'a>,
@@ -210,32 +169,50 @@ struct Strip<'a> {
 
 impl Strip<'_> {
     #[inline(always)]
+    fn run_with<S: Simd>(&mut self, simd: S, width: usize, ahead: &mut Prefetch) {
+        match width / S::LANES {
+            4 if S::TILE_VECTORS == 4 => self.run::<S, 4>(simd, ahead),
+            3 if S::TILE_VECTORS == 4 && S::LANES == PAD => self.run::<S, 3>(simd, ahead),
+            1 if S::LANES == PAD => self.run::<S, 1>(simd, ahead),
+            _ => self.run::<S, 2>(simd, ahead),
+        }
+    }
+
+    #[inline(always)]
     #[expect(
         clippy::needless_range_loop,
         reason = "constant ranges unroll, which keeps the tile in registers"
     )]
-    fn run<S: Simd, const VECTORS: usize>(&mut self, simd: S) {
-        let Matrix { data, rows, row_stride, column_stride, .. } = self.left;
+    fn run<S: Simd, const VECTORS: usize>(&mut self, simd: S, ahead: &mut Prefetch) {
+        let (Matrix { data, rows, row_axis, .. }, right_stride) = (self.left, self.right_stride);
+        assert!((self.offsets.len() - 1) * right_stride + VECTORS * S::LANES <= self.right.len());
+        let mut streamed = self.right.as_ptr_range().end.addr();
         for first_row in (0..rows).step_by(TILE_ROWS) {
-            let mut sums = [[simd.splat(0.0); VECTORS]; TILE_ROWS];
             // A short last tile repeats its last row, and stores it once.
             let mut left = [data.as_ptr(); TILE_ROWS];
             for row in 0..TILE_ROWS {
-                let offset = (first_row + row).min(rows - 1) * row_stride + self.first_term * column_stride;
-                left[row] = data[offset..].as_ptr();
+                left[row] = data.as_ptr().wrapping_add(row_axis.offset((first_row + row).min(rows - 1)));
             }
-            for term in 0..self.terms {
-                let mut right = [simd.splat(0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    let offset = term * self.right_stride + vector * S::LANES;
-                    // SAFETY: `right` was sliced to `terms` rows of `VECTORS` vectors.
-                    right[vector] = unsafe { simd.read(self.right.as_ptr().add(offset)) };
+            let (mut sums, mut term) = ([[simd.splat(0.0); VECTORS]; TILE_ROWS], self.right.as_ptr());
+            for offsets in self.offsets.chunks(BURST) {
+                ahead.advance(offsets.len() * TILE_ROWS * VECTORS * S::LANES);
+                for _ in 0..self.streamed_lines {
+                    prefetch_line(streamed);
+                    streamed += PAD * FLOAT;
                 }
-                for row in 0..TILE_ROWS {
-                    // SAFETY: the row and `first_term + term` lie in the view, and the view in its data.
-                    let factor = simd.splat(unsafe { *left[row].add(term * column_stride) });
+                for &offset in offsets {
+                    let mut right = [simd.splat(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        sums[row][vector] = simd.mul_add(factor, right[vector], sums[row][vector]);
+                        // SAFETY: as asserted, `right` has a row of `VECTORS` vectors for each offset.
+                        right[vector] = unsafe { simd.read(term.add(vector * S::LANES)) };
+                    }
+                    term = term.wrapping_add(right_stride);
+                    for row in 0..TILE_ROWS {
+                        // SAFETY: the row and the column lie in the view, and the view in its data.
+                        let factor = simd.splat(unsafe { *left[row].add(offset) });
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = simd.mul_add(factor, right[vector], sums[row][vector]);
+                        }
                     }
                 }
             }

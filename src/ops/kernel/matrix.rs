@@ -13,30 +13,43 @@ pub(crate) fn padded(columns: usize) -> usize {
     columns.next_multiple_of(PAD)
 }
 
+/// Where the rows of a view lie, or its columns.
+#[derive(Clone, Copy)]
+pub(super) enum Axis<'a> {
+    Strided(usize),
+    Listed(&'a [usize]),
+}
+
+impl Axis<'_> {
+    #[inline(always)]
+    pub(super) fn offset(self, index: usize) -> usize {
+        match self {
+            Self::Strided(stride) => index * stride,
+            Self::Listed(offsets) => offsets[index],
+        }
+    }
+}
+
 /// A read-only view. Every element of it lies inside `data`, which the matmul relies on.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     pub(super) data: &'a [f32],
     pub(super) rows: usize,
     pub(super) columns: usize,
-    pub(super) row_stride: usize,
-    pub(super) column_stride: usize,
+    pub(super) row_axis: Axis<'a>,
+    pub(super) column_axis: Axis<'a>,
 }
 
 impl<'a> Matrix<'a> {
     /// The whole rows that `data` holds.
     pub(crate) fn row_major(data: &'a [f32], columns: usize) -> Self {
-        Self { data, rows: data.len() / columns, columns, row_stride: columns, column_stride: 1 }
+        let (row_axis, column_axis) = (Axis::Strided(columns), Axis::Strided(1));
+        Self { data, rows: data.len() / columns, columns, row_axis, column_axis }
     }
 
     pub(crate) fn transposed(self) -> Self {
-        Self {
-            data: self.data,
-            rows: self.columns,
-            columns: self.rows,
-            row_stride: self.column_stride,
-            column_stride: self.row_stride,
-        }
+        let Self { data, rows, columns, row_axis, column_axis } = self;
+        Self { data, rows: columns, columns: rows, row_axis: column_axis, column_axis: row_axis }
     }
 
     pub(crate) fn columns(self, columns: Range<usize>) -> Self {
@@ -45,11 +58,15 @@ impl<'a> Matrix<'a> {
             "{columns:?} of {} columns",
             self.columns
         );
-        Self { data: &self.data[columns.start * self.column_stride..], columns: columns.len(), ..self }
+        let (data, column_axis) = match self.column_axis {
+            Axis::Strided(stride) => (&self.data[columns.start * stride..], self.column_axis),
+            Axis::Listed(offsets) => (self.data, Axis::Listed(&offsets[columns.clone()])),
+        };
+        Self { data, columns: columns.len(), column_axis, ..self }
     }
 
     pub(crate) fn at(&self, row: usize, column: usize) -> f32 {
-        self.data[row * self.row_stride + column * self.column_stride]
+        self.data[self.row_axis.offset(row) + self.column_axis.offset(column)]
     }
 }
 
@@ -71,13 +88,35 @@ pub(crate) struct Band<'a> {
     pub(super) stride: usize,
 }
 
-impl Scratch {
-    /// The first `rows` rows in at most `count` bands.
-    pub(crate) fn bands(&mut self, rows: usize, count: usize) -> impl Iterator<Item = Band<'_>> {
-        let (each, columns, stride) = (Self::band_rows(rows, count), self.columns, self.stride);
-        let bands =
-            self.data.values_mut()[..rows * stride].chunks_mut(each * stride).zip((0..).step_by(each));
+impl<'a> Band<'a> {
+    /// Dense rows, which must be whole cache lines.
+    pub(crate) fn dense(data: &'a mut [f32], columns: usize) -> Self {
+        assert!(columns.is_multiple_of(PAD), "a band of {columns} columns needs padding");
+        Self { rows: 0..data.len() / columns, data, columns, stride: columns }
+    }
+
+    /// Its first `rows` rows in at most `count` bands, whose rows are counted from its own first.
+    pub(crate) fn split(self, rows: usize, count: usize) -> impl Iterator<Item = Self> {
+        let (each, Self { data, columns, stride, .. }) = (Scratch::band_rows(rows, count), self);
+        let bands = data[..rows * stride].chunks_mut(each * stride).zip((0..).step_by(each));
         bands.map(move |(data, first)| Band { rows: first..rows.min(first + each), data, columns, stride })
+    }
+
+    pub(crate) fn values(&self) -> &[f32] {
+        self.data
+    }
+}
+
+impl Scratch {
+    pub(crate) fn band(&mut self) -> Band<'_> {
+        Band { data: self.data.values_mut(), rows: 0..self.rows, columns: self.columns, stride: self.stride }
+    }
+
+    /// Each run of so many `rows`.
+    pub(crate) fn band_groups(&mut self, rows: usize) -> impl Iterator<Item = Band<'_>> {
+        let (columns, stride) = (self.columns, self.stride);
+        let band = move |data| Band { data, rows: 0..rows, columns, stride };
+        self.data.values_mut().chunks_exact_mut(rows * stride).map(band)
     }
 
     pub(crate) fn band_rows(rows: usize, count: usize) -> usize {
@@ -87,6 +126,17 @@ impl Scratch {
     pub(crate) fn zeros(rows: usize, columns: usize) -> Self {
         let stride = Self::stride(columns);
         Self { data: Aligned::zeros(rows * stride), rows, columns, stride }
+    }
+
+    /// With [arbitrary values](super::unfilled).
+    pub(crate) fn unfilled(rows: usize, columns: usize) -> Self {
+        Self::many_unfilled(1, rows, columns).remove(0)
+    }
+
+    pub(crate) fn many_unfilled(count: usize, rows: usize, columns: usize) -> Vec<Self> {
+        let stride = Self::stride(columns);
+        let buffers = vec![rows * stride; count];
+        Aligned::many_unfilled(&buffers).map(|data| Self { data, rows, columns, stride }).collect()
     }
 
     /// As [`zeros`](Self::zeros), in one allocation.
@@ -116,9 +166,9 @@ impl Scratch {
         Self::many_bytes(1, rows, columns)
     }
 
-    /// An odd number of cache lines: with a power of two, a column would fall into a few cache sets.
+    /// Long rows take an odd number of cache lines: with a power of two, a column would fall into a few cache sets.
     fn stride(columns: usize) -> usize {
-        (columns.div_ceil(PAD) | 1) * PAD
+        if columns <= 4 * PAD { padded(columns) } else { (columns.div_ceil(PAD) | 1) * PAD }
     }
 
     /// Uses only the first of the columns that it was made with.
@@ -129,7 +179,36 @@ impl Scratch {
 
     pub(crate) fn rows(&self, rows: Range<usize>) -> Matrix<'_> {
         let data = &self.data.values()[rows.start * self.stride..rows.end * self.stride];
-        Matrix { data, rows: rows.len(), columns: self.columns, row_stride: self.stride, column_stride: 1 }
+        let (row_axis, column_axis) = (Axis::Strided(self.stride), Axis::Strided(1));
+        Matrix { data, rows: rows.len(), columns: self.columns, row_axis, column_axis }
+    }
+
+    /// Some `rows`, with a column at each of these `offsets` from a row's start. They may reach into later rows.
+    pub(crate) fn listed<'a>(&'a self, rows: Range<usize>, offsets: &'a [usize]) -> Matrix<'a> {
+        let farthest = offsets.iter().copied().max().unwrap_or(0);
+        let data = &self.values()[rows.start * self.stride..];
+        assert!(
+            rows.end <= self.rows && farthest < data.len().saturating_sub((rows.len() - 1) * self.stride)
+        );
+        let (row_axis, column_axis) = (Axis::Strided(self.stride), Axis::Listed(offsets));
+        Matrix { data, rows: rows.len(), columns: offsets.len(), row_axis, column_axis }
+    }
+
+    /// From one row to the next.
+    #[inline(always)]
+    pub(crate) fn pitch(&self) -> usize {
+        self.stride
+    }
+
+    /// All rows, a [`pitch`](Self::pitch) apart.
+    #[inline(always)]
+    pub(crate) fn values(&self) -> &[f32] {
+        self.data.values()
+    }
+
+    #[inline(always)]
+    pub(crate) fn values_mut(&mut self) -> &mut [f32] {
+        self.data.values_mut()
     }
 
     /// The first `rows` rows.

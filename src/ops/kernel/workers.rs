@@ -27,6 +27,22 @@ pub(crate) fn filled<T: Clone + Send>(value: T, len: usize) -> Vec<T> {
     all
 }
 
+/// Arbitrary values, for a kernel that writes all of them. Tests get NaNs, which show any that it misses.
+pub(crate) fn unfilled(len: usize) -> Vec<f32> {
+    #[cfg(all(not(test), any(target_arch = "x86_64", target_arch = "aarch64")))]
+    {
+        let mut values = Vec::<f32>::with_capacity(len);
+        // SAFETY: the assembly may write the buffer, so the compiler takes it as initialised. Any bits are a float.
+        unsafe {
+            std::arch::asm!("/* {} */", in(reg) values.as_mut_ptr(), options(nostack, preserves_flags));
+            values.set_len(len);
+        }
+        values
+    }
+    #[cfg(not(all(not(test), any(target_arch = "x86_64", target_arch = "aarch64"))))]
+    vec![f32::NAN; len]
+}
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -40,13 +56,22 @@ pub(crate) fn for_each<Item: Send, Scratch: Send>(
     // All scratch exists from start to end, so the peak does not depend on scheduling.
     let count = workers(rayon::current_num_threads(), items.len());
     let mut scratches: Vec<_> = (0..count).map(|_| scratch()).collect();
-    if let [only] = &mut scratches[..] {
+    for_each_with(&mut scratches, items, work);
+}
+
+/// The same with a worker for each of these `scratches`. A lone one is the calling thread.
+pub(crate) fn for_each_with<Item: Send, Scratch: Send>(
+    scratches: &mut [Scratch],
+    items: impl Iterator<Item = Item> + Send,
+    work: impl Fn(&mut Scratch, Item) + Sync,
+) {
+    if let [only] = scratches {
         return items.for_each(|item| work(only, item));
     }
     let items = Mutex::new(items);
     let next = || lock(&items).next();
     rayon::scope(|scope| {
-        for scratch in &mut scratches {
+        for scratch in scratches {
             scope.spawn(|_| {
                 while let Some(item) = next() {
                     work(scratch, item);

@@ -47,7 +47,7 @@ impl Topology {
         std::iter::once(self.features).chain(self.layers.iter().map(|layer| layer.width))
     }
 
-    pub(super) fn last(&self) -> LayerShape {
+    pub(crate) fn last(&self) -> LayerShape {
         *self.layers.last().expect("a point MLP has a layer")
     }
 

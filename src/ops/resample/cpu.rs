@@ -6,7 +6,7 @@ use burn::backend::TensorMetadata;
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Reduction, ResampleKernels, Resampling};
-use crate::ops::kernel::{Dense, Isa, RUN, dispatch, filled, for_each, parts, to_flex};
+use crate::ops::kernel::{Dense, Isa, RUN, dispatch, filled, for_each, parts, to_flex, unfilled};
 
 /// The most values of the inner axis that are worked on at a time.
 const BLOCK: usize = 1024;
@@ -21,14 +21,14 @@ pub(crate) fn scratch_bytes(threads: usize) -> usize {
 type Place = [usize; 4];
 
 impl Resampling {
-    fn place(&self, position: usize) -> Place {
+    pub(super) fn place(&self, position: usize) -> Place {
         let [_, depth, height, width, _] = self.output_dims();
         let line = position / width;
         [line / height / depth, line / height % depth, line % height, position % width]
     }
 
     #[inline(always)]
-    fn advance(&self, place: &mut Place) {
+    pub(super) fn advance(&self, place: &mut Place) {
         for axis in (0..4).rev() {
             place[axis] += 1;
             if axis == 0 || place[axis] < self.maps[axis - 1].outputs() {
@@ -40,7 +40,7 @@ impl Resampling {
 
     /// Gives `visit` each tap's offset in the input and its weight, in row-major order.
     #[inline(always)]
-    fn for_each_tap(&self, place: Place, mut visit: impl FnMut(usize, f32)) {
+    pub(super) fn for_each_tap(&self, place: Place, mut visit: impl FnMut(usize, f32)) {
         let [depth, height, width] = &self.maps;
         for z in depth.row(place[1]) {
             for y in height.row(place[2]) {
@@ -55,6 +55,7 @@ impl Resampling {
     /// `input` starts at the first value of the inner axis that `output` is of. So it does below.
     #[inline(always)]
     fn sum(&self, place: Place, input: &[f32], output: &mut [f32]) {
+        output.fill(0.0);
         self.for_each_tap(
             place,
             #[inline(always)]
@@ -137,8 +138,21 @@ impl Resampling {
         );
     }
 
+    /// The values in a plane of the input, and the planes of its gradient that one piece of work owns.
+    pub(super) fn gradient_pieces(&self) -> [usize; 2] {
+        let [outer, depth, height, width, inner] = self.input_dims();
+        // A piece that ends inside a window repeats that window's work, so only few samples are cut.
+        let cuts = parts(rayon::current_num_threads(), outer).min(self.maps[0].outputs());
+        [height * width * inner, depth.div_ceil(cuts).max(RUN / 4 / (height * width * inner))]
+    }
+
+    /// The most taps that an output has.
+    pub(super) fn widest(&self) -> usize {
+        self.maps.iter().map(|map| map.widest().max(1)).product()
+    }
+
     /// The output positions that may have a tap in these `planes` of the input, counted through the outer axis.
-    fn positions_reaching(&self, planes: Range<usize>) -> Range<usize> {
+    pub(super) fn positions_reaching(&self, planes: Range<usize>) -> Range<usize> {
         let ([_, depth, height, width, _], map) = (self.output_dims(), &self.maps[0]);
         let reaches = |output: &usize| {
             map.row(output % depth)
@@ -171,8 +185,8 @@ impl Own<'_> {
 impl ResampleKernels for Flex {
     fn resample(input: FlexTensor, resampling: Resampling, dims: [usize; 5]) -> FlexTensor {
         let (isa, input, inner) = (Isa::current(), Dense::<f32>::new(input), resampling.inner);
-        let taps: usize = resampling.maps.iter().map(|map| map.widest().max(1)).product();
-        let (mut output, positions) = (filled(0.0, dims.iter().product()), RUN.div_ceil(taps * inner));
+        let taps = resampling.widest();
+        let (mut output, positions) = (unfilled(dims.iter().product()), RUN.div_ceil(taps * inner));
         for_each(
             output.chunks_mut(positions * inner).enumerate(),
             || [0.0; BLOCK],
@@ -197,11 +211,7 @@ impl ResampleKernels for Flex {
     fn max_gradient(gradient: FlexTensor, input: FlexTensor, resampling: Resampling) -> FlexTensor {
         let (isa, shape, [gradient, input]) =
             (Isa::current(), input.shape(), [gradient, input].map(Dense::<f32>::new));
-        let [outer, depth, height, width, inner] = resampling.input_dims();
-        // A piece that ends inside a window repeats that window's work, so only few samples are cut.
-        let cuts = parts(rayon::current_num_threads(), outer).min(resampling.maps[0].outputs());
-        let plane = height * width * inner;
-        let planes = depth.div_ceil(cuts).max(RUN / 4 / plane);
+        let ([plane, planes], inner) = (resampling.gradient_pieces(), resampling.inner);
         let mut found = filled(0.0, input.len());
         for_each(
             found.chunks_mut(planes * plane).enumerate(),

@@ -2,6 +2,7 @@
 //! max, of the input positions that a map for each axis names. On a GPU the op is its reference.
 
 mod cpu;
+mod max_pool;
 pub(crate) mod reference;
 
 use std::ops::Range;
@@ -11,8 +12,10 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::Tensor;
 pub(crate) use cpu::scratch_bytes;
 
+use super::deferred::{Activation, Deferred};
 use super::graph::pull_back;
 use super::is_on_gpu;
+use super::kernel::PAD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reduction {
@@ -132,34 +135,64 @@ impl Resampling {
         [self.outer, self.maps[0].outputs(), self.maps[1].outputs(), self.maps[2].outputs(), self.inner]
     }
 
-    /// The output, as a tensor of `dims`.
-    pub(crate) fn apply(self, input: Tensor<5>, dims: [usize; 5]) -> Tensor<5> {
-        if is_on_gpu(&input.device()) {
-            return reference::apply(&self, input, dims);
-        }
-        Tensor::from_dispatch(Dispatch::resample(input.into_dispatch(), self, dims))
+    /// Whether an op of this kind, on the CPU, keeps its winners in registers. Only such a one takes a deferred input,
+    /// whose channels must be the inner axis.
+    pub(crate) fn is_max_pool(reduction: Reduction, inner: usize) -> bool {
+        reduction == Reduction::Max && inner.is_multiple_of(PAD)
     }
 
-    /// The gradient of the input, as a tensor of `dims`. Only a max needs the `input`.
+    /// The output, as a tensor of `dims`.
+    pub(crate) fn apply(self, input: impl Into<Deferred>, dims: [usize; 5]) -> Tensor<5> {
+        let input = input.into();
+        if is_on_gpu(&input.raw.device()) {
+            return reference::apply(&self, input.raw, dims);
+        }
+        if !Self::is_max_pool(self.reduction, self.inner) {
+            return Tensor::from_dispatch(Dispatch::resample(input.raw.into_dispatch(), self, dims));
+        }
+        let (raw, coefficients, activation) = input.into_operands();
+        Tensor::from_dispatch(Dispatch::max_pool(raw, coefficients, activation, self, dims))
+    }
+
+    /// The gradient of the activated input, as a tensor of `dims`. Only a max needs the `input`.
     pub(crate) fn input_gradient(
         self,
         gradient: Tensor<5>,
-        input: Option<Tensor<5>>,
+        input: Option<Deferred>,
         dims: [usize; 5],
     ) -> Tensor<5> {
-        match input {
-            None => Self { maps: self.maps.map(|map| map.transposed()), ..self }.apply(gradient, dims),
-            Some(input) if is_on_gpu(&input.device()) => {
-                let output_dims = gradient.dims();
-                pull_back(input, gradient, |input| reference::apply(&self, input, output_dims))
-            }
-            Some(input) => Tensor::from_dispatch(Dispatch::max_gradient(
-                gradient.into_dispatch(),
-                input.into_dispatch(),
-                self,
-            )),
+        let Some(input) = input else {
+            return Self { maps: self.maps.map(|map| map.transposed()), ..self }.apply(gradient, dims);
+        };
+        if is_on_gpu(&gradient.device()) {
+            let output_dims = gradient.dims();
+            return pull_back(input.raw, gradient, |input| reference::apply(&self, input, output_dims));
         }
+        let (gradient, (raw, coefficients, activation)) = (gradient.into_dispatch(), input.into_operands());
+        Tensor::from_dispatch(match Self::is_max_pool(self.reduction, self.inner) {
+            true => Dispatch::max_pool_gradient(gradient, raw, coefficients, activation, self),
+            false => Dispatch::max_gradient(gradient, raw, self),
+        })
     }
+}
+
+#[backend_extension(Flex)]
+trait MaxPoolKernels: Backend {
+    fn max_pool(
+        raw: FloatTensor<Self>,
+        coefficients: FloatTensor<Self>,
+        activation: Option<Activation>,
+        resampling: Resampling,
+        dims: [usize; 5],
+    ) -> FloatTensor<Self>;
+
+    fn max_pool_gradient(
+        gradient: FloatTensor<Self>,
+        raw: FloatTensor<Self>,
+        coefficients: FloatTensor<Self>,
+        activation: Option<Activation>,
+        resampling: Resampling,
+    ) -> FloatTensor<Self>;
 }
 
 #[backend_extension(Flex)]

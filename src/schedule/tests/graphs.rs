@@ -88,9 +88,11 @@ impl Builder {
         if channels % 2 == 1 || self.draw(3) > 0 {
             return self.graph.layer(&self.name(), conv, &[input]);
         }
-        let grouped = self.graph.layer(&self.name(), GroupedConv::new(conv, 2), &[input]);
+        let groups = if channels == 4 { self.pick(&[2, 4]) } else { 2 };
+        let grouped = self.graph.layer(&self.name(), GroupedConv::new(conv, groups), &[input]);
         let taps: usize = conv.windows.iter().map(|window| window.kernel).product();
-        self.graph.nodes[grouped].tensors = vec![self.parameter(2 * channels * taps), self.parameter(4)];
+        self.graph.nodes[grouped].tensors =
+            vec![self.parameter(4 / groups * channels * taps), self.parameter(4)];
         grouped
     }
 
@@ -194,6 +196,7 @@ impl Builder {
             4 => self.norm(last, Statistics::Frozen),
             5 if is_large => self.instance_norm(last),
             6 => self.graph.leaky_relu("", slope, last),
+            7 if slope == 0.0 => self.graph.function("", Function::HardTanh { min: 0.0, max: 0.6 }, last),
             7 => self.graph.function("", Function::Tanh, last),
             8 | 9 => self.strided_conv(last),
             10 | 11 => self.resample(last),
@@ -240,6 +243,48 @@ impl Network {
             _ => (last, LossKind::Mse),
         };
         builder.finish(output, loss)
+    }
+
+    /// Of clouds of so many `points`: linear layers, norms, ReLUs and maxima in any order, with concatenations of
+    /// earlier layers and of vectors that the points share.
+    pub(super) fn of_points(seed: u64, layers: usize, points: usize) -> Self {
+        let (mut builder, input) = Builder::new(seed, &[points]);
+        let (mut made, mut vectors) = (vec![input], Vec::new());
+        // Only a layer with one input has its norm in a chain, so the first few have one.
+        let simple = builder.draw(layers + 1);
+        for layer in 0..layers {
+            let mut parts = made[made.len() - made.len().min(builder.pick(&[1, 1, 1, 2, 3]))..].to_vec();
+            if !vectors.is_empty() && builder.draw(2) == 0 {
+                parts.insert(builder.draw(parts.len() + 1), builder.pick(&vectors));
+            }
+            if builder.draw(8) == 0 {
+                parts.insert(0, builder.pick(&made));
+            }
+            if layer < simple {
+                parts = vec![made[layer]];
+            }
+            let joined =
+                if parts.len() > 1 { builder.graph.layer("", Concat::CHANNELS, &parts) } else { parts[0] };
+            let (inputs, width) = (builder.shape(joined).1, builder.pick(&[5, 16, 19]));
+            let linear = Conv { has_bias: builder.draw(4) > 0, ..Conv::linear([inputs, width]) };
+            let mut value = builder.graph.layer(&builder.name(), linear, &[joined]);
+            value = match builder.draw(6) {
+                0..3 => builder.norm(value, Statistics::Tracked { momentum: 0.1 }),
+                3 => builder.norm(value, Statistics::Frozen),
+                _ => value,
+            };
+            value = match builder.draw(8) {
+                0 => value,
+                1 => builder.graph.function("", Function::Tanh, value),
+                _ => builder.graph.leaky_relu("", 0.0, value),
+            };
+            made.push(value);
+            if builder.draw(3) == 0 || layer + 1 == simple || layer + 1 == layers {
+                vectors.push(builder.graph.reduce("", &[0], Reduction::Max, value));
+            }
+        }
+        let output = if builder.draw(4) == 0 { made[layers] } else { vectors[vectors.len() - 1] };
+        builder.finish(output, LossKind::Mse)
     }
 
     /// With three levels. Each convolution is followed by BatchNorm, or else by an instance norm.

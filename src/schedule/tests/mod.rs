@@ -13,6 +13,7 @@ use super::plan::{Boundaries, Storage};
 use super::program::Program;
 use super::spill::SpillFile;
 use super::*;
+use crate::graph::Concat;
 use crate::memory::Profiler;
 use crate::memory::ledger::Ledger;
 use crate::random::mix;
@@ -98,6 +99,25 @@ proptest! {
         }
     }
 
+    #[test]
+    fn point_chains_give_plains_result_in_any_plan(
+        (seed, layers, points) in (any::<u64>(), 1..7usize, prop_oneof![32..40usize, Just(140)]),
+        (samples, chunk, eighths) in (1..5usize, 1..5usize, 0..9u64),
+    ) {
+        let case = Case::new(Network::of_points(seed, layers, points), samples);
+        let split = Split::by_samples(samples, chunk);
+        let step = |threads, eighths| with_threads(threads, || {
+            let (schedule, _) = random_schedule(&case.program(split, true, threads), split, seed, eighths, true);
+            case.step(&schedule, split, None).unwrap()
+        });
+        let kept = step(1, 8);
+        assert_like_plain(&kept, &case.plain());
+        assert_same(&step(16, eighths).concat(), &kept.concat());
+        for (found, expected) in case.evaluate(split, true).iter().zip(case.evaluate(split, false)) {
+            assert_close(found, &expected, 1e-5, "eval mode");
+        }
+    }
+
     /// A rank reads no slice that it has not stored, wherever its share ends.
     #[test]
     fn each_rank_holds_the_halos_that_it_reads(
@@ -134,6 +154,23 @@ proptest! {
         // With slabs, computing a value again can be faster than joining its pieces.
         prop_assert!(slowest == most.time || split.has_slabs() && slowest < most.time);
     }
+}
+
+#[test]
+fn the_point_networks_of_the_tests_have_chains_of_every_kind() {
+    let mut counts = [0; 3];
+    for seed in 0..100 {
+        let program = Case::new(Network::of_points(seed, 5, 32), 2).program(Split::by_samples(2, 2), true, 1);
+        program.chains.iter().for_each(|chain| counts[chain.reduce as usize] += 1);
+    }
+    assert!(counts.iter().all(|&count| count >= 25), "{counts:?}");
+}
+
+#[test]
+fn a_unet_stores_no_concatenation() {
+    let case = Case::new(Network::unet(&[8, 8], 16, true), 2);
+    let program = case.program(Split::by_samples(2, 2), true, 1);
+    assert!(program.steps.iter().all(|step| program.graph.nodes[step.node].layer::<Concat>().is_none()));
 }
 
 #[test]
@@ -189,11 +226,20 @@ fn peaks_in_a_process_of_their_own() {
     // Tensors' handles, a norm's coefficients, and the slice that the test's own loader draws at a time.
     const SMALL_CHANGE: usize = 96 << 10;
     crate::memory::gemm::keep_matmuls_on_their_threads();
-    for seed in 0..60 {
+    for seed in 0..90 {
         let draw = |salt: u64, count: usize| mix(mix(seed) ^ !salt) as usize % count;
-        let case =
-            Case::new(Network::random(seed, 2 + draw(0, 10), &[2 + draw(2, 12), 48, 48]), 1 + draw(1, 3));
-        let (split, is_fused) = (case.split([1, 2, 3, 5, 10, 30][draw(3, 6)]), draw(4, 3) > 0);
+        let (case, split, is_fused) = if seed < 60 {
+            let network = Network::random(seed, 2 + draw(0, 10), &[2 + draw(2, 12), 48, 48]);
+            let case = Case::new(network, 1 + draw(1, 3));
+            let split = case.split([1, 2, 3, 5, 10, 30][draw(3, 6)]);
+            (case, split, draw(4, 3) > 0)
+        } else {
+            (
+                Case::new(Network::of_points(seed, 1 + draw(0, 6), 1000), 30),
+                Split::by_samples(30, 1 + draw(3, 30)),
+                true,
+            )
+        };
         let (schedule, estimate) =
             random_schedule(&case.program(split, is_fused, 2), split, seed, draw(5, 9) as u64, true);
         let evaluation = Scheduler::new(case.graph.clone())

@@ -88,6 +88,8 @@ pub(crate) struct Layer {
     pub(crate) scratch_bytes: usize,
     pub(crate) plain_saved_bytes: usize,
     pub(crate) plain_scratch_bytes: usize,
+    /// Whether the fused strategy runs some of it by Burn's ops.
+    pub(crate) falls_back: bool,
 }
 
 pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> Result<Summary> {
@@ -243,6 +245,7 @@ impl Layer {
             scratch_bytes: largest(|layer| layer.scratch_bytes),
             plain_saved_bytes: sum(|layer| layer.plain_saved_bytes),
             plain_scratch_bytes: largest(|layer| layer.plain_scratch_bytes),
+            falls_back: false,
         }
     }
 
@@ -270,6 +273,7 @@ impl Layer {
             scratch_bytes: chosen.scratch_bytes,
             plain_saved_bytes: plain.saved_bytes,
             plain_scratch_bytes: plain.scratch_bytes,
+            falls_back: chosen.falls_back,
         }
     }
 }

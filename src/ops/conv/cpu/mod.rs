@@ -1,21 +1,27 @@
 //! The kernels on Flex: which algorithm serves which geometry, and what they share.
 
+mod depthwise;
 mod direct;
 mod patches;
+mod reader;
 mod strided_winograd;
 mod transform;
 mod winograd;
 
+use std::ops::Range;
+
 use burn::backend::TensorMetadata;
 use burn_flex::{Flex, FlexTensor};
+use reader::Reader;
 
 use super::{ConvKernels, ConvOps, Geometry, Product, WeightCache};
-use crate::ops::deferred::Input;
-use crate::ops::deferred::cpu::{Lanes, power_sums};
-use crate::ops::kernel::{Dense, Isa, PAD, Packed, Scratch, filled, for_each, padded, to_flex};
+use crate::ops::deferred::cpu::power_sums;
+use crate::ops::deferred::{Activation, Input};
+use crate::ops::kernel::{Dense, Isa, PAD, Packed, Scratch, for_each, padded, to_flex, unfilled};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Algorithm {
+pub(super) enum Algorithm {
+    Depthwise,
     Winograd,
     StridedWinograd,
     /// A matmul over gathered patches.
@@ -27,9 +33,12 @@ enum Algorithm {
 impl Algorithm {
     /// For the product that goes from coarse to fine if it `is_transposed`, or else for either of the other two.
     fn choose(geometry: &Geometry, is_transposed: bool) -> Self {
-        // Otherwise most taps of the mirrored kernel would fall on zeros.
-        let is_reversible = geometry.stride == [1; 3] && geometry.coarse.volume() > 1;
+        // Otherwise most taps of the mirrored kernel would fall on zeros, or most lanes of its output on padding.
+        let fills_lanes =
+            geometry.taps() == 1 || geometry.fine.channels >= geometry.coarse.channels.min(PAD / 2);
+        let is_reversible = geometry.stride == [1; 3] && geometry.coarse.volume() > 1 && fills_lanes;
         match geometry {
+            _ if geometry.is_depthwise => Self::Depthwise,
             _ if strided_winograd::serves(geometry) => Self::StridedWinograd,
             _ if is_transposed && !is_reversible => Self::Scatter,
             _ if winograd::serves(geometry) => Self::Winograd,
@@ -61,6 +70,7 @@ pub(crate) fn needs(geometry: &Geometry, product: Product, threads: usize) -> Ne
     let algorithm = Algorithm::choose(geometry, is_transposed);
     let geometry = &if algorithm.reverses(is_transposed) { geometry.reversed() } else { *geometry };
     let [lasting_bytes, running_bytes] = match algorithm {
+        Algorithm::Depthwise => depthwise::scratch_bytes(geometry, is_transposed, threads),
         Algorithm::Winograd => winograd::scratch_bytes(geometry, for_weights, threads),
         Algorithm::StridedWinograd => strided_winograd::scratch_bytes(geometry, for_weights, threads),
         Algorithm::Gather if for_weights => direct::weight_scratch_bytes(geometry, threads),
@@ -71,7 +81,8 @@ pub(crate) fn needs(geometry: &Geometry, product: Product, threads: usize) -> Ne
         .map(|side| (geometry.samples * side.volume()) as f64 * padded(side.channels) as f64);
     let (terms, patches) = (geometry.terms() as f64, geometry.rows() as f64 * geometry.terms() as f64);
     let (multiplications, moved_values) = match algorithm {
-        Algorithm::Winograd => (coarse * terms / 4.0, (fine + coarse) * 36.0 / 16.0),
+        Algorithm::Depthwise => (2.0 * terms * if is_transposed { fine } else { coarse }, fine + coarse),
+        Algorithm::Winograd => winograd::work(geometry).into(),
         Algorithm::StridedWinograd => (coarse * terms * 25.0 / 64.0, (fine + coarse) * 25.0 / 16.0),
         Algorithm::Gather => (coarse * terms, patches + coarse),
         Algorithm::Scatter => (patches * geometry.coarse.channels as f64, patches + coarse),
@@ -79,30 +90,9 @@ pub(crate) fn needs(geometry: &Geometry, product: Product, threads: usize) -> Ne
     Needs { scratch_bytes: lasting_bytes + running_bytes, lasting_bytes, multiplications, moved_values }
 }
 
-/// A tensor as its consumer sees it.
-struct Reader {
-    values: Dense<f32>,
-    norm_act: Option<Lanes>,
-}
-
-impl Reader {
-    fn plain(tensor: FlexTensor) -> Self {
-        Self { values: Dense::new(tensor), norm_act: None }
-    }
-
-    fn deferred(Input { raw, coefficients, slope }: Input<Flex>) -> Self {
-        Self { values: Dense::new(raw), norm_act: slope.map(|_| Lanes::new(coefficients, slope)) }
-    }
-
-    /// Fills `run` with the values from `offset` on, the first of which is of `channel`.
-    #[inline(always)]
-    fn read(&self, offset: usize, channel: usize, run: &mut [f32]) {
-        let raw = &self.values[offset..][..run.len()];
-        match &self.norm_act {
-            Some(norm_act) => norm_act.apply(channel, raw, run),
-            None => run.copy_from_slice(raw),
-        }
-    }
+/// `all` in pieces of `len`, and a shorter last one.
+fn ranges(all: Range<usize>, len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    all.clone().step_by(len).map(move |first| first..all.end.min(first + len))
 }
 
 /// PyTorch's weight, as it applies to a geometry or to its reverse.
@@ -137,9 +127,9 @@ impl<'a> Weights<'a> {
 }
 
 /// A weight as an algorithm reads it. Any geometry with the same kernel, stride and channels can use it.
-pub(super) struct PackedWeight {
-    algorithm: Algorithm,
-    matrices: Vec<Packed>,
+pub(super) enum PackedWeight {
+    Matrices(Algorithm, Vec<Packed>),
+    Depthwise(Scratch),
 }
 
 impl PackedWeight {
@@ -147,17 +137,20 @@ impl PackedWeight {
         let (weight, algorithm) = (Dense::<f32>::new(weight), Algorithm::choose(geometry, is_transposed));
         let weights = Weights::new(&weight, geometry);
         let (geometry, weights) = if algorithm.reverses(is_transposed) {
-            (geometry.reversed(), weights.reversed())
+            (&geometry.reversed(), weights.reversed())
         } else {
-            (*geometry, weights)
+            (geometry, weights)
         };
         let matrices = match algorithm {
-            Algorithm::Winograd => winograd::pack(isa, &geometry, weights),
-            Algorithm::StridedWinograd => strided_winograd::pack(isa, &geometry, weights, is_transposed),
-            Algorithm::Gather => direct::pack_for_conv(isa, &geometry, weights),
-            Algorithm::Scatter => direct::pack_for_transposed(isa, &geometry, weights),
+            Algorithm::Depthwise => {
+                return Self::Depthwise(depthwise::pack(geometry, &weight, is_transposed));
+            }
+            Algorithm::Winograd => winograd::pack(isa, geometry, weights),
+            Algorithm::StridedWinograd => strided_winograd::pack(isa, geometry, weights, is_transposed),
+            Algorithm::Gather => direct::pack(isa, geometry, weights, false),
+            Algorithm::Scatter => direct::pack(isa, geometry, weights, true),
         };
-        Self { algorithm, matrices }
+        Self::Matrices(algorithm, matrices)
     }
 }
 
@@ -170,22 +163,28 @@ fn product(
     is_transposed: bool,
     cache: WeightCache,
 ) -> FlexTensor {
-    let (isa, cache) = (Isa::current(), cache.0.unwrap_or_default());
-    let PackedWeight { algorithm, matrices } =
-        cache.get_or_init(|| PackedWeight::new(isa, weight, geometry, is_transposed));
+    let cache = cache.0.unwrap_or_default();
+    let packed = cache.get_or_init(|| PackedWeight::new(input.isa, weight, geometry, is_transposed));
     let side = if is_transposed { geometry.fine } else { geometry.coarse };
-    let (mut output, mut bias) = (filled(0.0, side.len(geometry.samples)), bias.to_vec());
+    let (mut values, mut bias) = (unfilled(side.len(geometry.samples)), bias.to_vec());
     bias.resize(padded(side.channels), 0.0);
-    let geometry = &if algorithm.reverses(is_transposed) { geometry.reversed() } else { *geometry };
-    match algorithm {
-        Algorithm::Winograd => winograd::conv(isa, geometry, input, matrices, &bias, &mut output),
-        Algorithm::StridedWinograd => {
-            strided_winograd::product(isa, geometry, input, matrices, &bias, is_transposed, &mut output)
+    let (output, mirrored) = (&mut values[..], &if is_transposed { geometry.reversed() } else { *geometry });
+    match packed {
+        PackedWeight::Depthwise(taps) => {
+            depthwise::product(geometry, input, taps, &bias, is_transposed, output)
         }
-        Algorithm::Gather => direct::conv(isa, geometry, input, matrices, &bias, &mut output),
-        Algorithm::Scatter => direct::transposed_conv(isa, geometry, input, matrices, &bias, &mut output),
+        PackedWeight::Matrices(Algorithm::Winograd, matrices) => {
+            winograd::conv(mirrored, input, matrices, &bias, output)
+        }
+        PackedWeight::Matrices(Algorithm::StridedWinograd, taps) => {
+            strided_winograd::product(geometry, input, taps, &bias, is_transposed, output)
+        }
+        PackedWeight::Matrices(Algorithm::Scatter, groups) => {
+            direct::transposed_conv(geometry, input, groups, &bias, output)
+        }
+        PackedWeight::Matrices(_, groups) => direct::conv(mirrored, input, groups, &bias, output),
     }
-    to_flex(output, side.shape(geometry.samples))
+    to_flex(values, side.shape(geometry.samples))
 }
 
 /// A weight's gradient as an algorithm sums it. Any geometry with the same kernel, stride and channels can add to it.
@@ -201,6 +200,7 @@ impl WeightSums {
     pub(super) fn zeros(geometry: &Geometry) -> Self {
         let algorithm = Algorithm::choose(geometry, false);
         let sums = match algorithm {
+            Algorithm::Depthwise => depthwise::weight_sums(geometry),
             Algorithm::Winograd => winograd::weight_sums(geometry),
             Algorithm::StridedWinograd => strided_winograd::weight_sums(geometry),
             Algorithm::Gather | Algorithm::Scatter => direct::weight_sums(geometry),
@@ -208,15 +208,16 @@ impl WeightSums {
         Self { algorithm, geometry: *geometry, sums, rows: 0 }
     }
 
-    pub(super) fn add(&mut self, gradient: FlexTensor, input: Input<Flex>, geometry: &Geometry) {
-        let (input, gradient) = (Reader::deferred(input), Reader::plain(gradient));
+    pub(super) fn add(&mut self, gradient: FlexTensor, inputs: Vec<Input<Flex>>, geometry: &Geometry) {
+        let (input, gradient) = (Reader::deferred(inputs), Reader::plain(gradient));
         let (fine, coarse) = if geometry.is_transposed { (&gradient, &input) } else { (&input, &gradient) };
         let kernel = match self.algorithm {
+            Algorithm::Depthwise => depthwise::add_weight_sums,
             Algorithm::Winograd => winograd::add_weight_sums,
             Algorithm::StridedWinograd => strided_winograd::add_weight_sums,
             Algorithm::Gather | Algorithm::Scatter => direct::add_weight_sums,
         };
-        kernel(Isa::current(), geometry, fine, coarse, &mut self.sums);
+        kernel(geometry, fine, coarse, &mut self.sums);
         self.rows += geometry.rows();
     }
 
@@ -224,7 +225,8 @@ impl WeightSums {
     pub(super) fn finish(self) -> FlexTensor {
         let Self { algorithm, geometry, sums, .. } = self;
         let values = match algorithm {
-            Algorithm::Winograd => winograd::weight_gradient(Isa::current(), &geometry, sums),
+            Algorithm::Depthwise => depthwise::weight_gradient(&geometry, &sums),
+            Algorithm::Winograd => winograd::weight_gradient(Isa::current(), &geometry, &sums),
             Algorithm::StridedWinograd => strided_winograd::weight_gradient(&geometry, &sums),
             Algorithm::Gather | Algorithm::Scatter => direct::weight_gradient(&geometry, &sums),
         };
@@ -232,26 +234,39 @@ impl WeightSums {
     }
 }
 
-/// A weight in PyTorch's order, from the `row` of coarse channels that each tap and fine channel has.
-fn in_weight_order<'a>(geometry: &Geometry, row: impl Fn(usize, usize) -> &'a [f32] + Sync) -> Vec<f32> {
-    let (taps, terms, mut weight) = (geometry.taps(), geometry.terms(), filled(0.0, geometry.weights()));
+/// A weight in PyTorch's order. For a fine channel, `taps` gives each tap's values for the coarse channels from one on.
+fn in_weight_order(geometry: &Geometry, taps: impl Fn(usize, usize, &mut [[f32; PAD]]) + Sync) -> Vec<f32> {
+    let (count, terms, mut weight) = (geometry.taps(), geometry.terms(), unfilled(geometry.weights()));
+    // At least a cache line's worth of terms at a time, since the channels' lines may share a cache set.
+    let together = PAD.div_ceil(count);
     for_each(
         weight.chunks_mut(PAD * terms).enumerate(),
-        || (),
-        |(), (block, weight)| {
-            // A cache line's worth of terms at a time, since the channels' lines may share a cache set.
-            for first in (0..terms).step_by(PAD) {
-                let rows: [&[f32]; PAD] = std::array::from_fn(|index| {
-                    let term = (first + index).min(terms - 1);
-                    &row(term % taps, term / taps)[block * PAD..]
-                });
-                for (channel, weight) in weight.chunks_exact_mut(terms).enumerate() {
-                    weight[first..].iter_mut().zip(rows).for_each(|(value, row)| *value = row[channel]);
+        || vec![[0.0; PAD]; together * count],
+        |found, (block, weight)| {
+            for channels in ranges(0..geometry.fine.channels, together) {
+                for (channel, found) in channels.clone().zip(found.chunks_exact_mut(count)) {
+                    taps(channel, block * PAD, found);
+                }
+                for (lane, weight) in weight.chunks_exact_mut(terms).enumerate() {
+                    let own = &mut weight[channels.start * count..channels.end * count];
+                    own.iter_mut().zip(&*found).for_each(|(value, row)| *value = row[lane]);
                 }
             }
         },
     );
     weight
+}
+
+/// Of `inputs` with their channels joined.
+pub(super) fn output(
+    inputs: Vec<Input<Flex>>,
+    weight: FlexTensor,
+    bias: Option<FlexTensor>,
+    geometry: &Geometry,
+    cache: WeightCache,
+) -> FlexTensor {
+    let (input, bias) = (Reader::deferred(inputs), bias.map(Dense::<f32>::new));
+    product(&input, weight, bias.as_deref().unwrap_or_default(), geometry, geometry.is_transposed, cache)
 }
 
 impl ConvOps for Flex {
@@ -260,12 +275,11 @@ impl ConvOps for Flex {
         coefficients: FlexTensor,
         weight: FlexTensor,
         bias: FlexTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
         cache: WeightCache,
     ) -> FlexTensor {
-        let input = Reader::deferred(Input { raw, coefficients, slope });
-        product(&input, weight, &Dense::<f32>::new(bias), &geometry, geometry.is_transposed, cache)
+        output(vec![Input { raw, coefficients, activation }], weight, Some(bias), &geometry, cache)
     }
 }
 
@@ -283,11 +297,11 @@ impl ConvKernels for Flex {
         gradient: FlexTensor,
         raw: FlexTensor,
         coefficients: FlexTensor,
-        slope: Option<f32>,
+        activation: Option<Activation>,
         geometry: Geometry,
     ) -> FlexTensor {
         let mut sums = WeightSums::zeros(&geometry);
-        sums.add(gradient, Input { raw, coefficients, slope }, &geometry);
+        sums.add(gradient, vec![Input { raw, coefficients, activation }], &geometry);
         sums.finish()
     }
 

@@ -34,6 +34,7 @@ pub(crate) trait Simd: Copy {
     fn splat(self, value: f32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Keeps NaN.
@@ -52,6 +53,27 @@ pub(crate) trait Simd: Copy {
         unsafe { self.read(from[..Self::LANES].as_ptr()) }
     }
 
+    /// `N` vectors of `from`, a `stride` apart.
+    #[inline(always)]
+    fn load_spaced<const N: usize>(self, from: &[f32], stride: usize) -> [Self::Vector; N] {
+        let mut offsets = [0; N];
+        offsets.iter_mut().zip(0..).for_each(|(offset, index)| *offset = index * stride);
+        self.load_listed(from, offsets)
+    }
+
+    /// The vectors of `from` at these `offsets`. In a loop that keeps the offsets, the bounds cost one comparison.
+    #[inline(always)]
+    fn load_listed<const N: usize>(self, from: &[f32], offsets: [usize; N]) -> [Self::Vector; N] {
+        let farthest = offsets.into_iter().fold(0, usize::max);
+        assert!(farthest.saturating_add(Self::LANES) <= from.len(), "a vector lies past its slice");
+        let mut vectors = [self.splat(0.0); N];
+        for (vector, offset) in vectors.iter_mut().zip(offsets) {
+            // SAFETY: the farthest has been checked.
+            *vector = unsafe { self.read(from.as_ptr().add(offset)) };
+        }
+        vectors
+    }
+
     /// Overwrites the first `LANES` floats of `to`.
     #[inline(always)]
     fn store(self, to: &mut [f32], value: Self::Vector) {
@@ -64,6 +86,12 @@ pub(crate) trait Simd: Copy {
     fn splat_index(self, index: usize) -> Self::Vector {
         self.splat(f32::from_bits(index as u32))
     }
+}
+
+/// [`Simd::LANES`], where only a value names the instruction set.
+#[inline(always)]
+pub(crate) fn lanes<S: Simd>(_: S) -> usize {
+    S::LANES
 }
 
 /// Implements methods of [`Simd`] whose bodies are intrinsics of the implementing type's instruction set.

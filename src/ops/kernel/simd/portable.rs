@@ -49,6 +49,11 @@ impl Simd for Portable {
         from_fn(|lane| a[lane] - b[lane])
     }
 
+    #[inline(always)]
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+
     /// Rounds twice: without the instruction, a fused multiply-add is a library call.
     #[inline(always)]
     fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {

@@ -15,7 +15,8 @@ use super::transform::TILE;
 use super::{Reader, Weights, in_weight_order};
 use crate::ops::conv::Geometry;
 use crate::ops::kernel::{
-    Isa, Packed, Scratch, Start, add_scaled, for_each, matmul, matmul_into, padded, parts, workers,
+    Isa, PAD, Packed, Prefetch, Scratch, Start, add_scaled, for_each, matmul, matmul_into, padded, parts,
+    workers,
 };
 use crate::size::FLOAT;
 
@@ -60,9 +61,8 @@ pub(super) fn pack(isa: Isa, geometry: &Geometry, weights: Weights, is_transpose
     taps
 }
 
-/// The coarse image from the fine one, or with `is_transposed` the other way. `output` is zeros.
+/// The coarse image from the fine one, or with `is_transposed` the other way.
 pub(super) fn product(
-    isa: Isa,
     geometry: &Geometry,
     input: &Reader,
     taps: &[Packed],
@@ -73,23 +73,21 @@ pub(super) fn product(
     let (tiling, side) = (Tiling::new(geometry), if is_transposed { geometry.fine } else { geometry.coarse });
     let (shape, [mut inputs, mut products]) =
         (directed(tiling.widths(), is_transposed), directed(tiling.transformed(), is_transposed));
-    if bias.iter().any(|&bias| bias != 0.0) {
-        output.chunks_exact_mut(side.channels).for_each(|row| row.copy_from_slice(&bias[..side.channels]));
-    }
+    let isa = input.isa;
     for (block, output) in tiling.blocks().zip(output.chunks_mut(side.len(tiling.samples))) {
         tiling.read(isa, input, !is_transposed, &block, &mut inputs);
         // A position's weights are made where they are used, and never leave the cache.
         let room = || Packed::many(isa, repeat_n(shape, 1)).remove(0);
         let count = parts(rayon::current_num_threads(), POSITIONS);
         let bands = products.iter_mut().zip(0..).flat_map(|(product, position)| {
-            product.bands(block.len() * tiling.tiles, count).map(move |band| (band, position))
+            product.band().split(block.len() * tiling.tiles, count).map(move |band| (band, position))
         });
         for_each(bands.collect::<Vec<_>>().into_iter(), room, |own, (mut band, position)| {
             own.combine(isa, shares(position).map(|(tap, share)| (share, &taps[tap])));
             let rows = inputs[position].rows(band.rows.clone());
-            matmul_into(isa, &mut band, Start::Zero, rows, (&*own).into(), false);
+            matmul_into(isa, &mut band, Start::Zero, rows, &*own, &mut Prefetch::default());
         });
-        tiling.add(isa, &products, is_transposed, output);
+        tiling.write(isa, &products, bias, is_transposed, output);
     }
 }
 
@@ -100,14 +98,8 @@ pub(super) fn weight_sums(geometry: &Geometry) -> Vec<Scratch> {
     Scratch::many(terms.div_ceil(each) * FOUR, each, channels)
 }
 
-pub(super) fn add_weight_sums(
-    isa: Isa,
-    geometry: &Geometry,
-    fine: &Reader,
-    coarse: &Reader,
-    sums: &mut [Scratch],
-) {
-    let tiling = Tiling::new(geometry);
+pub(super) fn add_weight_sums(geometry: &Geometry, fine: &Reader, coarse: &Reader, sums: &mut [Scratch]) {
+    let (tiling, isa) = (Tiling::new(geometry), fine.isa);
     let ([terms, channels], [mut inputs, mut factors]) = (tiling.widths(), tiling.transformed());
     let each = piece_terms(terms, rayon::current_num_threads());
     for block in tiling.blocks() {
@@ -141,10 +133,13 @@ pub(super) fn add_weight_sums(
 pub(super) fn weight_gradient(geometry: &Geometry, sums: &[Scratch]) -> Vec<f32> {
     let tiling = Tiling::new(geometry);
     let each = piece_terms(tiling.widths()[0], rayon::current_num_threads());
-    in_weight_order(geometry, |tap, channel| {
-        let (y, x) = (tap / 4, tap % 4);
-        let term = (y % 2 * 2 + x % 2) * tiling.pitch + channel;
-        sums[term / each * FOUR + y / 2 * 2 + x / 2].row(term % each)
+    in_weight_order(geometry, |channel, first, taps| {
+        for (tap, values) in taps.iter_mut().enumerate() {
+            let (y, x) = (tap / 4, tap % 4);
+            let term = (y % 2 * 2 + x % 2) * tiling.pitch + channel;
+            let row = sums[term / each * FOUR + y / 2 * 2 + x / 2].padded_row(term % each);
+            values.copy_from_slice(&row[first..][..PAD]);
+        }
     })
 }
 

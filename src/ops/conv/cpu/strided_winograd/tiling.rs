@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::ops::conv::cpu::Reader;
-use crate::ops::conv::cpu::transform::{TILE, read_tile, sandwich};
+use crate::ops::conv::cpu::reader::{Reader, Rectangle};
+use crate::ops::conv::cpu::transform::{TILE, sandwich, transposed};
 use crate::ops::conv::{Geometry, Side};
 use crate::ops::kernel::{Isa, Scratch, Simd, dispatch, for_each, padded};
 
@@ -35,15 +35,6 @@ const OF_TAPS: [[f32; 2]; SPAN] =
     [[2.0, 0.0], [1.0, 1.0], [-1.0 / 3.0, 1.0 / 3.0], [-8.0 / 3.0, -4.0 / 3.0], [0.0, 1.0]];
 const TO_FINE: [[f32; SPAN]; SPAN] = transposed(OF_FINE);
 const OF_COARSE: [[f32; TILE]; SPAN] = transposed(TO_COARSE);
-
-const fn transposed<const R: usize, const C: usize>(matrix: [[f32; C]; R]) -> [[f32; R]; C] {
-    let (mut turned, mut at) = ([[0.0; R]; C], 0);
-    while at < R * C {
-        turned[at % C][at / C] = matrix[at / C][at % C];
-        at += 1;
-    }
-    turned
-}
 
 /// The taps that count towards a position, with their shares.
 pub(super) fn shares(position: usize) -> impl Iterator<Item = (usize, f32)> + Clone {
@@ -96,7 +87,7 @@ impl<'a> Tiling<'a> {
 
     /// At each position, a row for each tile of a block.
     pub(super) fn transformed(self) -> [Vec<Scratch>; 2] {
-        self.widths().map(|width| Scratch::many(POSITIONS, self.samples * self.tiles, width))
+        self.widths().map(|width| Scratch::many_unfilled(POSITIONS, self.samples * self.tiles, width))
     }
 
     /// Of a tile in the coarse image.
@@ -129,11 +120,9 @@ impl<'a> Tiling<'a> {
                 dispatch!(isa, |simd| for tile in 0..self.tiles {
                     let (corner, row) = (self.corner(tile), tile * (rows[0].len() / self.tiles));
                     if is_fine {
-                        read_tile::<FINE>(
-                            image,
+                        image.read_rectangle(
                             self.geometry.fine,
-                            sample,
-                            corner.map(|place| 2 * place - 1),
+                            &square(sample, corner.map(|place| 2 * place - 1), FINE),
                             room,
                         );
                         for (phase, channel) in (0..FOUR)
@@ -152,7 +141,7 @@ impl<'a> Tiling<'a> {
                         }
                     } else {
                         let pitch = padded(self.geometry.coarse.channels);
-                        read_tile::<TILE>(image, self.geometry.coarse, sample, corner, room);
+                        image.read_rectangle(self.geometry.coarse, &square(sample, corner, TILE), room);
                         for channel in lanes(simd, pitch) {
                             sandwich(
                                 simd,
@@ -169,14 +158,24 @@ impl<'a> Tiling<'a> {
         );
     }
 
-    /// Transforms a block back, and adds it to the `output` of its samples.
-    pub(super) fn add(self, isa: Isa, transformed: &[Scratch], is_fine: bool, output: &mut [f32]) {
+    /// Transforms a block back, to the `output` of its samples.
+    pub(super) fn write(
+        self,
+        isa: Isa,
+        transformed: &[Scratch],
+        bias: &[f32],
+        is_fine: bool,
+        output: &mut [f32],
+    ) {
         let side = if is_fine { self.geometry.fine } else { self.geometry.coarse };
         let pitch = padded(side.channels);
         for_each(
             output.chunks_mut(side.len(1)).enumerate(),
             || self.room(),
             |room, (sample, output)| {
+                output
+                    .chunks_exact_mut(side.channels)
+                    .for_each(|row| row.copy_from_slice(&bias[..side.channels]));
                 dispatch!(isa, |simd| for tile in 0..self.tiles {
                     let rows: [_; POSITIONS] =
                         std::array::from_fn(|at| transformed[at].padded_row(sample * self.tiles + tile));
@@ -213,6 +212,11 @@ impl<'a> Tiling<'a> {
             },
         );
     }
+}
+
+fn square(sample: usize, corner: [isize; 2], side: usize) -> Rectangle {
+    let [lines, columns] = corner.map(|first| first..first + side as isize);
+    Rectangle { sample, plane: 0, lines, columns }
 }
 
 #[inline(always)]

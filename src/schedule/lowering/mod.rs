@@ -1,10 +1,14 @@
 //! Turns a graph's nodes into a program's steps, and gives each the first stage that can run it.
 
-use super::program::{DeferredNodes, Operand, Program, Step, StepId, Task};
-use crate::graph::{Direction, GradientRule, Layer, NodeId, NormWork, Op, Reach};
+mod chains;
 
-/// The steps of a program that has none yet, and the first of the backward pass.
-pub(super) fn lower(program: &Program) -> (Vec<Step>, StepId) {
+use std::collections::HashMap;
+
+use super::program::{DeferredNodes, Operand, Program, Step, StepId, Task, in_chains};
+use crate::graph::{Activation, Direction, GradientRule, Layer, NodeId, NormWork, Op, Reach};
+
+/// Gives a program its steps.
+pub(super) fn lower(program: &mut Program) {
     let count = program.graph.nodes.len();
     let mut lowering = Lowering {
         program,
@@ -12,6 +16,10 @@ pub(super) fn lower(program: &Program) -> (Vec<Step>, StepId) {
         has_halo: Vec::new(),
         nodes: vec![None; count],
         known_from: vec![0; count],
+        is_in_chain: in_chains(&program.graph, &program.chains),
+        chain_ending: program.chains.iter().zip(0..).map(|(chain, index)| (chain.end, index)).collect(),
+        chain_steps: vec![chains::ChainSteps::default(); program.chains.len()],
+        packed_shapes: Vec::new(),
     };
     lowering.add_forward_steps();
     let first_backward = lowering.steps.len();
@@ -19,7 +27,10 @@ pub(super) fn lower(program: &Program) -> (Vec<Step>, StepId) {
         lowering.add_backward_steps();
     }
     lowering.delay_sources();
-    (lowering.steps, first_backward)
+    let Lowering { steps, chain_steps, packed_shapes, .. } = lowering;
+    (program.steps, program.first_backward) = (steps, first_backward);
+    program.tracked = chain_steps.into_iter().map(|steps| steps.tracked).collect();
+    program.shapes.extend(packed_shapes);
 }
 
 /// What the forward steps have made of a node.
@@ -40,6 +51,12 @@ struct Lowering<'a> {
     nodes: Vec<Option<Lowered>>,
     /// For each norm, the first stage that knows its statistics.
     known_from: Vec<usize>,
+    is_in_chain: Vec<bool>,
+    /// The place of the chain that a node is the end of.
+    chain_ending: HashMap<NodeId, usize>,
+    chain_steps: Vec<chains::ChainSteps>,
+    /// Of results that are no node's, in the places after the nodes'.
+    packed_shapes: Vec<Vec<usize>>,
 }
 
 fn of_output(operand: impl Into<Operand>) -> Operand {
@@ -117,15 +134,18 @@ impl Lowering<'_> {
 
     /// For each node, whether all its readers apply a deferred norm and activation themselves.
     fn deferrable(&self, readers: &[usize]) -> Vec<bool> {
-        let Program { graph, end, kernels, .. } = self.program;
+        let Program { graph, end, kernels, shapes, .. } = self.program;
         let mut is_deferrable: Vec<_> = (0..readers.len()).map(|node| node != *end).collect();
-        for (node, _) in graph.nodes.iter().zip(readers).filter(|(_, readers)| **readers > 0) {
+        for (id, node) in graph.nodes.iter().enumerate().filter(|(id, _)| readers[*id] > 0) {
             for (place, &input) in node.inputs.iter().enumerate() {
                 is_deferrable[input] &= match &node.op {
-                    Op::Layer(layer) => kernels.is_fused && place == 0 && layer.reads_deferred(),
+                    _ if self.is_in_chain[id] => false,
+                    _ if node.activation(*kernels).is_some() => {
+                        matches!(graph.nodes[input].op, Op::Norm(_)) && readers[input] == 1
+                    }
+                    Op::Layer(layer) => kernels.is_fused && layer.reads_deferred(&shapes[input], *kernels),
                     Op::Loss(loss) => kernels.is_fused && place == 0 && loss.reads_deferred(),
-                    Op::LeakyRelu(_) => matches!(graph.nodes[input].op, Op::Norm(_)) && readers[input] == 1,
-                    Op::Input(_) | Op::Norm(_) => false,
+                    Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) => false,
                 };
             }
         }
@@ -137,31 +157,38 @@ impl Lowering<'_> {
         let readers = graph.readers(end);
         let (is_deferrable, is_repeated) = (self.deferrable(&readers), graph.repeated_nodes(end));
         for (id, node) in graph.nodes.iter().enumerate().filter(|(id, _)| readers[*id] > 0) {
+            let is_measured = program.uses_batch(id) && !(program.target.is_some() && is_repeated[id]);
+            if self.is_in_chain[id] {
+                self.add_chain_forward(id, is_measured);
+                continue;
+            }
             let inputs: Vec<_> = node.inputs.iter().map(|&input| self.lowered(input)).collect();
             let operands: Vec<_> = inputs.iter().map(|input| input.output).collect();
             let (mut output, mut raw) = (None, None);
-            match &node.op {
-                Op::Input(array) => output = Some(self.push(Task::Load(*array), id, operands, id)),
-                Op::Layer(_) => {
+            match (&node.op, node.activation(program.kernels)) {
+                (_, Some(activation)) => {
+                    let norm = operands[0].deferred.and_then(|deferred| deferred.norm);
+                    raw = Some(Operand {
+                        deferred: Some(DeferredNodes { node: id, norm, activation }),
+                        ..operands[0]
+                    });
+                }
+                (Op::Input(array), _) => output = Some(self.push(Task::Load(*array), id, operands, id)),
+                (Op::Layer(_), _) => {
                     let from = node.inputs.first().copied().unwrap_or(id);
                     output = Some(self.push_layer(Direction::Forward, id, operands, [from, id]));
                 }
-                Op::Loss(_) => output = Some(self.push(Task::Loss, id, operands, node.inputs[0])),
-                Op::Norm(_) => {
-                    let deferred = Some(DeferredNodes { node: id, norm: Some(id), slope: 1.0 });
+                (Op::Loss(_), _) => output = Some(self.push(Task::Loss, id, operands, node.inputs[0])),
+                (Op::Norm(_), _) => {
+                    let deferred =
+                        Some(DeferredNodes { node: id, norm: Some(id), activation: Activation::IDENTITY });
                     raw = Some(Operand { deferred, ..operands[0] });
-                    if program.uses_batch(id) && !(program.target.is_some() && is_repeated[id]) {
+                    if is_measured {
                         let moments = self.push(Task::Norm(NormWork::Moments), id, operands, id);
                         self.known_from[id] = self.steps[moments].stage + 1;
                     }
                 }
-                &Op::LeakyRelu(slope) => {
-                    let norm = operands[0].deferred.and_then(|deferred| deferred.norm);
-                    raw = Some(Operand {
-                        deferred: Some(DeferredNodes { node: id, norm, slope }),
-                        ..operands[0]
-                    });
-                }
+                (Op::LeakyRelu(_), None) => unreachable!("all kernels apply a leaky ReLU"),
             }
             if let Some(raw) = raw.filter(|_| !is_deferrable[id]) {
                 output = Some(self.push(Task::Norm(NormWork::Activate), id, vec![raw], id));
@@ -185,11 +212,14 @@ impl Lowering<'_> {
         let mut gradients: Vec<Option<StepId>> = vec![None; graph.nodes.len()];
         gradients[end] = Some(self.lowered(end).output.value);
         for (id, node) in graph.nodes.iter().enumerate().rev() {
-            let Some(gradient) = gradients[id].filter(|_| self.lowered(id).needs_gradient) else { continue };
-            let found = match (&node.op, self.lowered(id).raw) {
-                (Op::Layer(layer), _) => self.add_layer_gradients(id, &**layer, gradient),
-                (_, Some(raw)) => self.add_norm_gradients(raw, gradient).into_iter().collect(),
-                _ => vec![(node.inputs[0], gradient)],
+            let found = match (&node.op, gradients[id].map(|gradient| (gradient, self.lowered(id)))) {
+                _ if self.is_in_chain[id] => self.add_chain_backward(id, gradients[id]),
+                (_, None | Some((_, Lowered { needs_gradient: false, .. }))) => continue,
+                (_, Some((gradient, Lowered { raw: Some(raw), .. }))) => {
+                    self.add_norm_gradients(raw, gradient).into_iter().collect()
+                }
+                (Op::Layer(layer), Some((gradient, _))) => self.add_layer_gradients(id, &**layer, gradient),
+                (_, Some((gradient, _))) => vec![(node.inputs[0], gradient)],
             };
             for (input, term) in found {
                 gradients[input] = Some(match gradients[input] {
@@ -212,8 +242,8 @@ impl Lowering<'_> {
         let (program, mut found) = (self.program, Vec::new());
         let inputs = &program.graph.nodes[id].inputs;
         if program.trains(&program.graph.nodes[id]) {
-            let first = inputs.first().map(|&input| self.lowered(input).output);
-            let operands = [of_output(gradient)].into_iter().chain(first).collect();
+            let values = inputs.iter().map(|&input| self.lowered(input).output);
+            let operands = [of_output(gradient)].into_iter().chain(values).collect();
             self.push(Task::Layer(Direction::ParameterGradients), id, operands, id);
         }
         for (place, &input) in inputs.iter().enumerate() {

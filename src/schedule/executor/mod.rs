@@ -2,6 +2,8 @@
 //!
 //! Another rank is just more chunks: each sum over the batch is joined with the others' as its stage ends.
 
+mod chains;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -9,7 +11,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::extents::Extents;
 use super::instructions::{Action, Instruction, Schedule, Stage};
-use super::program::{DeferredNodes, Program, StepId, Task};
+use super::program::{ChainPass, DeferredNodes, Program, StepId, Task};
 use super::spill::SpillFile;
 use super::store::{Part, Shelves, Store};
 use super::totals::Totals;
@@ -77,6 +79,15 @@ impl Carried {
         self.totals[sum] = self.sums[sum].add_or_finish(term, window.is_last());
     }
 
+    /// Of so many values in each channel.
+    fn add_moments(&mut self, count: usize, [mean, squares]: [Tensor<1>; 2], split: Split) {
+        self.moments.get_or_insert_with(|| MomentSums::new(split)).add_chunk(Moments {
+            count,
+            mean,
+            squares,
+        });
+    }
+
     /// `None` if it has had no term.
     fn total(&mut self, sum: usize, device: &Device) -> Option<Tensor<1>> {
         self.totals[sum].take().or_else(|| self.sums[sum].tensor(device))
@@ -99,6 +110,8 @@ pub(crate) struct Executor<'a> {
     deferred: HashMap<NodeId, NormAct>,
     /// For each norm whose gradient's sums are complete.
     corrections: HashMap<NodeId, Tensor<2>>,
+    /// For each norm in a chain, this rank's share of those sums so far, flat.
+    chain_sums: HashMap<NodeId, Tensor<1>>,
     /// The sum of the loss's terms and that of their weights, once they are complete.
     loss: [f64; 2],
     output: Option<Tensor<5>>,
@@ -114,7 +127,7 @@ impl<'a> Executor<'a> {
         file: Option<&'a SpillFile>,
     ) -> Self {
         let (program, store) = (&*schedule.program, Store::new(schedule, file));
-        let (totals, deferred, corrections) = Default::default();
+        let (totals, deferred, corrections, chain_sums) = Default::default();
         Self {
             schedule,
             program,
@@ -125,6 +138,7 @@ impl<'a> Executor<'a> {
             totals,
             deferred,
             corrections,
+            chain_sums,
             loss: [0.0; 2],
             output: None,
         }
@@ -272,12 +286,11 @@ impl<'a> Executor<'a> {
                 )
             }
             Task::Layer(Direction::ParameterGradients) => {
-                let (gradient, input, sum) =
-                    (inputs.remove(0).raw, inputs.pop(), &mut carried.weight_gradient);
+                let (gradient, sum) = (inputs.remove(0).raw, &mut carried.weight_gradient);
                 let is_last = window.finishes(program.slices(id)) || !self.schedule.carries_weight_sums;
                 let (parameters, call) =
                     (node.own(&self.state.tensors), Call { is_last, ..self.call(id, part) });
-                let terms = program.layer(id).parameter_gradients(gradient, input, &parameters, &call, sum);
+                let terms = program.layer(id).parameter_gradients(gradient, inputs, &parameters, &call, sum);
                 for (index, term) in terms.into_iter().enumerate() {
                     term.into_iter().for_each(|term| carried.add(index, term, window));
                 }
@@ -304,14 +317,22 @@ impl<'a> Executor<'a> {
             }
             Task::Norm(NormWork::Moments) => {
                 let count = inputs[0].raw.dims()[..4].iter().product();
-                let [mean, squares] = NormWork::moments(inputs.remove(0).raw, kernels);
-                carried.moments.get_or_insert_with(|| MomentSums::new(self.split)).add_chunk(Moments {
-                    count,
-                    mean,
-                    squares,
-                });
+                carried.add_moments(count, NormWork::moments(inputs.remove(0).raw, kernels), self.split);
                 None
             }
+            Task::Chain(chain, pass) => {
+                let operands = inputs.into_iter().map(|input| input.raw).collect();
+                self.run_chain(chain, pass, operands, (stage == step.stage).then_some((carried, window)))
+            }
+            Task::Unpack(first) => {
+                let dims = program.extent(id, slices).dims(samples);
+                let packed = inputs.remove(0).raw.flatten::<2>(1, 4).unsqueeze_dims(&[1, 2, 3]);
+                Some(
+                    gather(vec![(packed, first..first + dims[1..].iter().product::<usize>())], 4)
+                        .reshape(dims),
+                )
+            }
+            Task::FinishSums => None,
             Task::Norm(NormWork::Activate) => Some(NormWork::activate(inputs.remove(0), kernels)),
             Task::Norm(NormWork::GradientSums) => {
                 let (gradient, input) = (inputs.remove(0).raw, inputs.remove(0));
@@ -365,19 +386,22 @@ impl<'a> Executor<'a> {
         let Direction::InputGradient(input) = direction else {
             return layer.forward(inputs, &parameters, &self.call(id, part), weights);
         };
-        let operands = inputs.into_iter().map(Deferred::activate).collect();
-        layer.input_gradient(input, operands, &parameters, &self.call(id, part), weights)
+        layer.deferred_input_gradient(input, inputs, &parameters, &self.call(id, part), weights)
     }
 
-    fn norm_act(&mut self, DeferredNodes { node, norm, slope }: DeferredNodes, raw: &Tensor<5>) -> NormAct {
+    fn norm_act(
+        &mut self,
+        DeferredNodes { node, norm, activation }: DeferredNodes,
+        raw: &Tensor<5>,
+    ) -> NormAct {
         if !self.deferred.contains_key(&node) {
             let norm_act = match norm {
                 Some(norm) => {
                     let own = self.program.graph.nodes[norm].own(&self.state.tensors);
                     let statistics = self.program.uses_batch(norm).then(|| &self.state.statistics[&norm]);
-                    self.program.graph.norm_at(norm).deferred(&own, statistics, slope)
+                    self.program.graph.norm_at(norm).deferred(&own, statistics, activation)
                 }
-                None => deferred_activation(raw, slope),
+                None => deferred_activation(raw, activation),
             };
             self.deferred.insert(node, norm_act);
         }
@@ -399,7 +423,14 @@ impl<'a> Executor<'a> {
                 }
             }
             Task::AddToTotal(_) => self.totals.finish(id, self.split),
-            Task::Norm(NormWork::Moments) => {
+            Task::Chain(chain, ChainPass::Backward) => {
+                self.finish_chain(chain, carried.total(0, &device).expect("a rank has a chunk"));
+            }
+            Task::FinishSums => {
+                let own = self.chain_sums.remove(&step.node).expect("a chain has added to them");
+                self.finish_gradient_sums(id, own);
+            }
+            Task::Norm(NormWork::Moments) | Task::Chain(_, ChainPass::Moments) => {
                 let sums = carried.moments.unwrap_or_else(|| {
                     let [mean, squares] = [program.graph.norm_at(step.node).channels; 2].map(zeros);
                     let mut sums = MomentSums::new(self.split);
