@@ -25,6 +25,26 @@ class Case:
     is_plotted: bool = False
 
 
+@dataclass
+class GraphCase:
+    """A step of a model that leanburn gets as a .pt2 file."""
+
+    name: str
+    title: str
+    # As in reference/peer.py and export.py.
+    peer: str
+    variants: list[str]
+    shape: str
+    # Sizes, or shares of the peer's peak.
+    budgets: list[str | float]
+    # The arguments of reference/user_parity.py for the same model without dropout, whose masks would differ.
+    check: str
+    loss: str = "cross-entropy"
+    # As in Case, where export.py's count does not hold.
+    gflop: float = 0.0
+    runs: int = 1
+
+
 def chain(*widths: int) -> int:
     return sum(a * b for a, b in pairwise(widths))
 
@@ -65,5 +85,46 @@ CASES = [
     Case("stream-max", "Max of 100 maps of `[128, 256, 256]`", ["loop"], gigabytes=4e-9 * 100 * 128 * 256 * 256, peer_runs=2),
     Case("window-count", "Channels in 40x40 windows of `[1, 1600, 512, 512]`", ["opencv"], gigabytes=4e-9 * 1600 * 512 * 512, peer_runs=5),
 ]
+UNLIMITED = "1TiB"
+LAYOUTS = ["channels-last", "contiguous", "checkpoint"]
+# The layers run forward once. Before the last, they run for each norm's statistics and are recomputed going back.
+POINTNET_STEP = chain(3, 64, 128, 1024) + 5 * (chain(3, 64) + chain(3, 64, 128)) + 3 * (64**2 + 128**2)
+GRAPHS = [
+    GraphCase("resnet-step", "ResNet-18, 256 images of 224²", "resnet-step", LAYOUTS, "256,3,224,224", [UNLIMITED, "1GiB"], "user_models.ResNet"),
+    GraphCase("unet-step", "3D U-Net, 2 volumes of 96³", "unet-step", LAYOUTS, "2,1,96,96,96", [UNLIMITED, "1.5GiB"], "user_models.UNet3d"),
+    GraphCase(
+        "pointnet-step",
+        "PointNet, 256 clouds of 1024",
+        "pointnet-step",
+        ["contiguous"],
+        "256,3,1024",
+        ["128MiB"],
+        'user_models.PointNet --keywords {"dropout":0}',
+        gflop=2e-9 * 256 * 1024 * POINTNET_STEP,
+        runs=2,
+    ),
+    GraphCase(
+        "ppf-graph-step",
+        "PPF-FoldNet, 128 patches",
+        "ppf-step",
+        ["zoo"],
+        "128,1024,4",
+        ["128MiB"],
+        "models.PpfFoldNet --loss chamfer",
+        loss="chamfer",
+        gflop=2e-9 * 128 * 1024 * PPF_STEP,
+        runs=4,
+    ),
+    GraphCase(
+        "mobilenet-step",
+        "MobileNetV2, 128 images of 224²",
+        "mobilenet-step",
+        LAYOUTS,
+        "128,3,224,224",
+        [UNLIMITED],
+        'torchvision.models.mobilenet_v2 --keywords {"dropout":0}',
+    ),
+    GraphCase("resnet50-step", "ResNet-50, 128 images of 224²", "resnet50-step", LAYOUTS, "128,3,224,224", [1 / 6, 1 / 10], "torchvision.models.resnet50"),
+]
 # They split the batch, so their BatchNorm is not the whole batch's; or they update its statistics twice.
-INEXACT = {("ppf-step", variant) for variant in ("onednn", "accumulate", "compile", "checkpoint")}
+INEXACT = {("ppf-step", variant) for variant in ("onednn", "accumulate", "compile", "checkpoint")} | {(case.name, "checkpoint") for case in GRAPHS}

@@ -5,72 +5,24 @@
     python benches/compare.py gan-step         # only some cases; the file keeps the other rows
     python benches/compare.py --device cuda    # on a card
 
-It needs PyTorch and OpenCV, and an idle machine. Each answer is checked at the size that is timed.
+It needs PyTorch, torchvision, safetensors and OpenCV, 16 GiB of memory, and an idle machine.
+Each answer is checked at the size that is timed.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from cases import CASES, PPF, Case
-from report import RESULTS, ROOT, publish, tables
+import graphs
+from cases import CASES, GRAPHS, PPF, Case, GraphCase
+from report import RESULTS, publish, tables
+from runner import Row, Runner, fastest_variant, summarised
 
-Row = dict[str, Any]
 AVX2 = {"LEANBURN_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 AVX2["OPENCV_CPU_DISABLE"] = "AVX512-SKX,AVX512F"
-
-
-@dataclass
-class Runner:
-    device: str
-    threads: int
-    environment: dict[str, str] = field(default_factory=dict)
-
-    def run(self, *words: object, may_fail: bool = False) -> Any:
-        """The JSON on its last line."""
-        threads = dict.fromkeys(["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], str(self.threads))
-        environment = {**os.environ, **threads, **self.environment}
-        done = subprocess.run([str(word) for word in words], cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode and not may_fail:
-            sys.exit(f"{done.stderr}\n{words} exited with {done.returncode}")
-        return {"failed": done.stderr.strip().splitlines()[-1]} if done.returncode else json.loads(done.stdout.splitlines()[-1])
-
-    def cargo(self, command: str, *words: object) -> Any:
-        features = [] if self.device == "cpu" else ["--features", self.device]
-        return self.run("cargo", command, "--quiet", *features, *words)
-
-    def leanburn(self, *words: object) -> Any:
-        return self.cargo("run", "--release", "--", words[0], "--json", "--set", f"threads={self.threads}", "--device", self.device, *words[1:])
-
-    def kernel(self, name: str) -> Row:
-        return self.cargo("bench", "--bench", "kernels", "--", name, self.device)
-
-    def steps(self, subject: str, runs: int, *settings: str) -> Row:
-        """Timed steps on the planner's own plan, after one to warm up."""
-        with tempfile.TemporaryDirectory() as folder:
-            return self.leanburn("bench-worker", *subject.split(), "--runs", runs, "--result", f"{folder}/result", *settings)
-
-    def peer(self, case: Case, variant: str) -> Row:
-        """A variant that does not fit a card has failed."""
-        words = [sys.executable, "reference/peer.py", case.name, "--variant", variant, "--runs", case.peer_runs, "--device", self.device]
-        found = self.run(*words, may_fail=self.device != "cpu")
-        return found if "failed" in found else {**found, "seconds": found["all_seconds"], "peak_rss_bytes": found["peak_rss_mib"] << 20}
-
-
-def summarised(turns: list[Row]) -> Row:
-    seconds = [time for turn in turns for time in turn["seconds"]]
-    row = {"seconds": statistics.median(seconds), "least": min(seconds), "most": max(seconds), "runs": len(seconds)}
-    for peak in ("peak_rss_bytes", "peak_device_bytes"):
-        if turns[0].get(peak):
-            row[peak] = max(turn[peak] for turn in turns)
-    return row
 
 
 def checked(runner: Runner, case: Case, subject: str) -> list[Row]:
@@ -92,9 +44,9 @@ def compare(runner: Runner, case: Case, rounds: int, variants: list[str]) -> Row
     for _ in range(rounds):
         ours.append(runner.steps(case.subject, case.runs) if case.subject else runner.kernel(case.name))
         for variant in variants:
-            peers[variant].append(runner.peer(case, variant))
+            peers[variant].append(runner.peer(case.name, variant, case.peer_runs))
         peers = {variant: turns for variant, turns in peers.items() if "failed" not in turns[0]}
-        variants = sorted(peers, key=lambda variant: summarised(peers[variant])["seconds"])[:1]
+        variants = fastest_variant(peers)
     row: Row = {"ours": summarised(ours), "peers": {variant: summarised(turns) for variant, turns in peers.items()}, "strategies": strategies}
     if case.gflop:
         row["gflops"] = case.gflop / row["ours"]["seconds"]
@@ -131,7 +83,8 @@ def scaling(runner: Runner, rounds: int) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [*(case.name for case in CASES), "scaling"]
+    cases: list[Case | GraphCase] = [*CASES, *GRAPHS]
+    names = [*(case.name for case in cases), "scaling"]
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; or none, to write only the docs")
     parser.add_argument("--isa", choices=["native", "avx2"], default="native")
     parser.add_argument("--device", choices=["cpu", "cuda", "wgpu"], default="cpu")
@@ -150,11 +103,13 @@ def main() -> None:
         processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(":\t ")
         machine = {"processor": processor, "device": device["name"], "threads": args.threads, **runner.run(sys.executable, "reference/peer.py", "--about")}
         results.setdefault(key, {})["machine"] = machine
-    for case in (case for case in CASES if case.name in chosen):
+    for case in (case for case in cases if case.name in chosen and (args.device == "cpu" or case in CASES)):
         # Under AVX2, a variant that is natively far from the fastest is not tried again.
         known = results.get("native", {}).get(case.name, {}).get("peers", {}) if args.isa == "avx2" else {}
         near = [name for name, peer in known.items() if peer["seconds"] < 1.5 * min(other["seconds"] for other in known.values())]
-        results[key][case.name] = compare(runner, case, args.rounds, [] if args.device == "wgpu" else near or case.variants)
+        variants = [] if args.device == "wgpu" else near or case.variants
+        row = compare(runner, case, args.rounds, variants) if isinstance(case, Case) else graphs.compare(runner, case, args.rounds, variants)
+        results[key][case.name] = {**row, "processor": processor}
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     if "scaling" in chosen and args.isa == "native":
         results[key]["scaling"] = scaling(runner, args.rounds)

@@ -2,13 +2,10 @@
 
 import math
 import re
-from pathlib import Path
-from typing import Any
 
-from cases import CASES, INEXACT
+from cases import CASES, GRAPHS, INEXACT, UNLIMITED
+from runner import ROOT, Row
 
-Row = dict[str, Any]
-ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benches/results.json"
 
 
@@ -32,6 +29,28 @@ def named(case: str, variant: str) -> str:
     return variant + (", inexact" if (case, variant) in INEXACT else "")
 
 
+def maker(row: Row) -> str:
+    """A short name for the processor that a row was measured on."""
+    return next((name for name in ("EPYC", "Xeon") if name in row["processor"]), row["processor"])
+
+
+def graph_tables(results: Row) -> dict[str, str]:
+    headline, detail = [], []
+    for case in (case for case in GRAPHS if case.name in results):
+        row = results[case.name]
+        variant, peer = min(row["peers"].items(), key=lambda peer: peer[1]["seconds"])
+        fastest = "The zoo's" if variant == "zoo" else f"PyTorch, {named(case.name, variant)}"
+        for budget, ours in row["budgets"].items():
+            start, ratio = [case.title, "none" if budget == UNLIMITED else budget], f"{peer['seconds'] / ours['seconds']:.2f}"
+            headline.append([*start, f"{time(ours)} s in {peak(ours)}", f"{fastest}: {time(peer)} s in {peak(peer)}", ratio])
+            figures = [f"{ours['arithmetic']:.2f}", f"{ours['share_of_limit']:.0%}", f"{ours['error']:.0e}", f"{row['jolted_error']:.0e}"]
+            detail.append([*start, spread(ours), spread(peer), *figures, maker(row)])
+    return {
+        "graphs": table(["Step", "Budget", "leanburn", "Fastest peer", "Times as fast"], headline),
+        "graph_detail": table(["Step", "Budget", "Seconds", "The peer's", "Arithmetic", "Of the limit", "Error", "Jolted", "On"], detail),
+    }
+
+
 def tables(results: Row) -> dict[str, str]:
     """For one machine, by the names of their marks in the docs."""
     headline, detail, peers = [], [], []
@@ -43,14 +62,15 @@ def tables(results: Row) -> dict[str, str]:
         for variant, peer in ranked[:1]:
             library = "OpenCV" if variant == "opencv" else f"PyTorch, {named(case.name, variant)}"
             ratio, fastest = f"{peer['seconds'] / ours['seconds']:.1f}", f"{library}: {time(peer)} s in {peak(peer)}"
-        headline.append([case.title, f"{time(ours)} s in {peak(ours)}", fastest, ratio])
+        headline.append([case.title, f"{time(ours)} s in {peak(ours)}", fastest, ratio, maker(row)])
         rate = f"{row['gflops']:.0f} GFLOP/s" if "gflops" in row else f"{row['gigabytes_per_second']:.1f} GB/s"
         share = f"{row['share_of_limit']:.0%}" if "share_of_limit" in row else ""
         errors = [found["error"] for found in row["strategies"] if found["strategy"] == "fused"]
-        detail.append([case.title, spread(ours), peak(ours), ratio, rate, share, f"{max(errors):.0e}" if errors else "none"])
+        detail.append([case.title, spread(ours), peak(ours), ratio, rate, share, f"{max(errors):.0e}" if errors else "none", maker(row)])
     found = {
-        "headline": table(["Case", "leanburn", "Fastest peer", "Times as fast"], headline),
-        "detail": table(["Case", "Seconds", "Peak", "Times as fast", "Rate", "Of the limit", "Error"], detail),
+        "headline": table(["Case", "leanburn", "Fastest peer", "Times as fast", "On"], headline),
+        "detail": table(["Case", "Seconds", "Peak", "Times as fast", "Rate", "Of the limit", "Error", "On"], detail),
+        **graph_tables(results),
         "peers": table(["Case", "Variant", "Seconds", "Peak"], peers),
     }
     if scaling := results.get("scaling"):
@@ -95,7 +115,8 @@ def plot(name: str, title: str, row: Row) -> str:
 def publish(results: Row) -> None:
     """Rewrites what lies between each `<!-- NAME -->` and `<!-- end -->` in the docs."""
     native = results["native"]
-    blocks = {**tables(native), "avx2": tables(results.get("avx2", {}))["headline"]}
+    avx2 = tables(results.get("avx2", {}))
+    blocks = {**tables(native), "avx2": avx2["headline"], "avx2_graphs": avx2["graphs"]}
     blocks["import"] = f"PyTorch {native['machine']['torch']} takes {native['machine']['import_rss_bytes'] / 2**20:.0f} MiB of each peer's peak just to import."
     for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
         marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"

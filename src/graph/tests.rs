@@ -10,7 +10,7 @@ use crate::testing::{
     assert_close, each_path, gradient, tracked, uniform, values, whole_numbers, with_threads,
 };
 
-const KERNELS: Kernels = Kernels { is_fused: true, is_on_gpu: false, threads: 2 };
+const KERNELS: Kernels = Kernels { is_fused: true, is_on_gpu: cfg!(feature = "gpu"), threads: 2 };
 const SAMPLES: usize = 3;
 
 /// The output, then the gradient of each input and of each of the parameters, which have these lengths.

@@ -105,9 +105,11 @@ impl Program {
             Task::Norm(work) => work.cost(shape, kernels),
             Task::Loss => self.loss().cost(&self.call(id, samples, slices)),
             Task::AddGradients => Add::cost_of(len, kernels),
-            Task::Chain(chain, pass) => {
-                self.chains[chain].cost(pass == ChainPass::Backward, samples, kernels)
-            }
+            Task::Chain(chain, pass) => self.chains[chain].cost(
+                (pass == ChainPass::Backward).then_some(&self.tracked[chain]),
+                samples,
+                kernels,
+            ),
             Task::Unpack(_) => Cost { time: kernels.sweep_time(2 * len), ..Cost::default() },
             Task::FinishSums | Task::Output => Cost::default(),
         }

@@ -57,7 +57,7 @@ pub(crate) enum Upstream {
     Output(Tensor<5>, Option<Tensor<5>>),
     /// The coefficients of the norm that the chain measures, and its correction, as
     /// [`raw_gradient`](crate::ops::deferred::Deferred::raw_gradient) takes it.
-    Statistics([Tensor<1>; 3], Tensor<2>),
+    Statistics(Box<[Tensor<1>; 3]>, Tensor<2>),
 }
 
 impl PointChain {
@@ -136,7 +136,8 @@ impl PointChain {
                 gradient.flatten(0, 2),
                 output.map(|output| output.flatten(0, 2)),
             ),
-            Upstream::Statistics([batch_mean, scale, _], correction) => {
+            Upstream::Statistics(coefficients, correction) => {
+                let [batch_mean, scale, _] = *coefficients;
                 let ([mean, squares], [offset, tilt]) =
                     (point_mlp::last_layer_moments(&points, &layers), rows(correction));
                 let (gap, count) = (mean - batch_mean, (samples * self.points) as f64);
@@ -162,53 +163,63 @@ impl PointChain {
         Topology { features, layers: self.levels.iter().map(shape).collect(), reduce: self.reduce }
     }
 
-    /// Of a pass over so many `samples`, either way.
-    pub(crate) fn cost(&self, is_backward: bool, samples: usize, kernels: Kernels) -> Cost {
-        let (whole, threads, rows) = (self.topology(), kernels.threads, (samples * self.points) as f64);
-        let scratch =
-            if is_backward { point_mlp::backward_scratch_bytes } else { point_mlp::forward_scratch_bytes };
+    /// Of a pass over so many `samples`. A backward pass knows which inputs are `tracked`.
+    pub(crate) fn cost(&self, tracked: Option<&[bool]>, samples: usize, kernels: Kernels) -> Cost {
+        let (whole, is_backward) = (self.topology(), tracked.is_some());
+        let last = &self.levels[self.levels.len() - 1];
+        let last_inputs: usize = last.own.iter().map(|(_, columns)| columns.len()).sum();
         let shared = |level: &Level| {
             level.shared.iter().map(|(_, columns)| columns.len() * level.width).sum::<usize>()
         };
-        let weights = whole.weight_count() + self.levels.iter().map(shared).sum::<usize>();
-        let (width, last) = (whole.last().width, &self.levels[self.levels.len() - 1]);
-        let last_inputs: usize = last.own.iter().map(|(_, columns)| columns.len()).sum();
-        let before_last = (whole.weight_count() - last_inputs * width) as f64;
-        let (mut kernel_bytes, mut copies) =
-            (scratch(&whole, samples, threads), if is_backward { 5 } else { 2 });
+        let (own, shared) = (whole.weight_count(), self.levels.iter().map(shared).sum::<usize>());
+        let before_last = (own - last_inputs * last.width) as f64;
         // Multiply-adds for each point.
         let work = match (self.reduce, is_backward) {
-            (Reduce::Moments, _) => {
-                // The kernel measures the last layer's input, and then a few channels of its output at a time.
-                let mut redone = whole.clone();
-                redone.layers[self.levels.len() - 1].width = width.min(REDONE_AT_ONCE);
-                let mut measured = whole.clone();
-                measured.layers.pop();
-                measured.layers.extend(
-                    (self.levels.len() == 1).then_some(LayerShape { width: last_inputs, ..whole.last() }),
-                );
-                kernel_bytes = scratch(&redone, samples, threads).max(scratch(&measured, samples, threads));
-                kernel_bytes += 6 * last_inputs.pow(2) * FLOAT;
-                copies += 2;
-                let scatter = last_inputs.pow(2) as f64;
-                if is_backward { 4.0 * before_last + 2.0 * scatter } else { before_last + scatter }
-            }
-            (_, false) => whole.weight_count() as f64,
-            (Reduce::None, true) => 3.0 * whole.weight_count() as f64,
+            (Reduce::Moments, false) => before_last + last_inputs.pow(2) as f64,
+            (Reduce::Moments, true) => 4.0 * before_last + 2.0 * last_inputs.pow(2) as f64,
+            (_, false) => own as f64,
+            (Reduce::None, true) => 3.0 * own as f64,
             // About so many of the points win a channel.
-            (Reduce::Max, true) => 3.0 * before_last * (width as f64 / 2.0 / self.points as f64).min(1.0),
+            (Reduce::Max, true) => {
+                3.0 * before_last * (last.width as f64 / 2.0 / self.points as f64).min(1.0)
+            }
         };
-        let [points, biases] =
-            [self.points * whole.features, whole.bias_count()].map(|len| resident(samples * len * FLOAT));
-        let of_samples = if is_backward { 2 * points + 5 * biases } else { 3 * biases };
-        let moved = samples * self.points * whole.bias_count();
-        Cost {
-            arithmetic: rows * work,
-            time: 1.3 * rows * work
-                + 2.0 * moved as f64
-                + (10 * copies) as f64 * kernels.serial_sweep_time(weights),
-            scratch_bytes: kernel_bytes + copies * weights * FLOAT + of_samples,
-            ..Cost::default()
+        let (rows, sweeps) = ((samples * self.points) as f64, if is_backward { 50.0 } else { 20.0 });
+        let time = rows * (1.3 * work + 2.0 * whole.bias_count() as f64)
+            + sweeps * kernels.serial_sweep_time(own + shared);
+
+        // One call of the kernel holds its folded and its flattened weights, or those and their gradient.
+        let operands =
+            |topology: &Topology| (2 * topology.weight_count() + samples * topology.bias_count()) * FLOAT;
+        let call = |topology: &Topology| {
+            let scratch = if is_backward {
+                point_mlp::backward_scratch_bytes
+            } else {
+                point_mlp::forward_scratch_bytes
+            };
+            scratch(topology, samples, kernels.threads)
+                + operands(topology)
+                + 2 * samples * topology.bias_count() * FLOAT
+        };
+        let mut scratch_bytes = call(&whole);
+        if self.reduce == Reduce::Moments {
+            // The kernel measures the last layer's input, and may then measure its output, a few channels at a time.
+            let [measured, redone] = [last_inputs, last.width.min(REDONE_AT_ONCE)].map(|width| {
+                let mut topology = whole.clone();
+                topology.layers[self.levels.len() - 1].width = width;
+                topology
+            });
+            let saved = if is_backward { last.width.div_ceil(REDONE_AT_ONCE) * operands(&redone) } else { 0 };
+            let algebra =
+                (if is_backward { 8 } else { 4 } * last.width + 4 * last_inputs) * last_inputs * FLOAT;
+            scratch_bytes = saved + call(&measured).max(call(&redone)) + algebra;
         }
+        // Autodiff then takes the gradients apart, and goes back through the shared vectors' own layers.
+        scratch_bytes =
+            scratch_bytes.max((4 * own + 8 * shared) * FLOAT * usize::from(is_backward)) + 2 * shared * FLOAT;
+        if tracked.is_some_and(|tracked| tracked[0]) {
+            scratch_bytes += 2 * resident(samples * self.points * whole.features * FLOAT);
+        }
+        Cost { arithmetic: rows * work, time, scratch_bytes, ..Cost::default() }
     }
 }

@@ -95,7 +95,7 @@ impl Layer for Resample {
     fn reads_deferred(&self, input: &[usize], kernels: Kernels) -> bool {
         let inner = &input[self.rules[self.rules.len() - 1].0 + 1..];
         !kernels.is_on_gpu
-            && matches!(inner, &[channels] if Resampling::is_max_pool(self.reduction, channels))
+            && matches!(inner, &[channels] if Resampling::is_max_pool(self.reduction, input.iter().product::<usize>() / channels, channels))
     }
 
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], call: &Call) -> Tensor<5> {

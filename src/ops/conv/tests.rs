@@ -116,6 +116,7 @@ proptest! {
     }
 
     #[test]
+    #[cfg_attr(feature = "gpu", ignore = "its sizes are for the CPU's blocks")]
     fn images_equal_the_reference(
         samples in prop_oneof![1..4usize, Just(40)],
         size in [1..14usize, 3..14usize],
@@ -217,13 +218,14 @@ fn grids_of_many_blocks_equal_the_reference_on_any_threads() {
         check_on_any_threads(slab(samples, size, [3, 5], kernel, [0, 0]));
         check_on_any_threads(slab(samples, size, [8, 9], 3, [0, 0]));
     }
-    // Threads with blocks of their own, and several blocks that all share.
-    check_on_any_threads(slab(2, [22, 22, 37], [9, 8], 3, [0, 0]));
-    check_on_any_threads(slab(1, [26, 10, 22], [81, 66], 3, [0, 0]));
 }
 
 #[test]
-fn large_images_equal_the_reference_on_any_threads() {
+#[cfg_attr(feature = "gpu", ignore = "its sizes are for the CPU's blocks")]
+fn large_grids_and_images_equal_the_reference_on_any_threads() {
+    // Threads with blocks of their own, and several blocks that all share.
+    check_on_any_threads(slab(2, [22, 22, 37], [9, 8], 3, [0, 0]));
+    check_on_any_threads(slab(1, [26, 10, 22], [81, 66], 3, [0, 0]));
     check_on_any_threads(image(7, [50, 61], [17, 16]));
     check_on_any_threads(image(9, [19, 22], [130, 129]));
     // Several blocks of the weight's gradient, and a transposed convolution whose one sample is cut into bands.

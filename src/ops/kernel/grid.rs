@@ -59,6 +59,13 @@ impl<'a, S: Simd, const N: usize> GridMut<'a, S, N> {
         // SAFETY: whoever made the grid has checked each of its vectors.
         unsafe { self.simd.write(self.first.add(offset::<N>(at, self.strides)), value) }
     }
+
+    #[inline(always)]
+    pub(crate) fn add(&mut self, at: usize, term: S::Vector) {
+        // SAFETY: as in `store`.
+        let sum = unsafe { self.simd.read(self.first.add(offset::<N>(at, self.strides))) };
+        self.store(at, self.simd.add(sum, term));
+    }
 }
 
 /// The same range of each of a slice's `N * N` equal parts. Threads can take different ranges.

@@ -1,7 +1,6 @@
 //! Strided views, and the padded, aligned matrices that kernels work in.
 
 use std::ops::Range;
-use std::slice::ChunksMut;
 
 use super::aligned::Aligned;
 use super::matmul::TILE_ROWS;
@@ -113,7 +112,7 @@ impl Scratch {
     }
 
     /// Each run of so many `rows`.
-    pub(crate) fn band_groups(&mut self, rows: usize) -> impl Iterator<Item = Band<'_>> {
+    pub(crate) fn band_groups(&mut self, rows: usize) -> impl ExactSizeIterator<Item = Band<'_>> {
         let (columns, stride) = (self.columns, self.stride);
         let band = move |data| Band { data, rows: 0..rows, columns, stride };
         self.data.values_mut().chunks_exact_mut(rows * stride).map(band)
@@ -130,13 +129,9 @@ impl Scratch {
 
     /// With [arbitrary values](super::unfilled).
     pub(crate) fn unfilled(rows: usize, columns: usize) -> Self {
-        Self::many_unfilled(1, rows, columns).remove(0)
-    }
-
-    pub(crate) fn many_unfilled(count: usize, rows: usize, columns: usize) -> Vec<Self> {
         let stride = Self::stride(columns);
-        let buffers = vec![rows * stride; count];
-        Aligned::many_unfilled(&buffers).map(|data| Self { data, rows, columns, stride }).collect()
+        let data = Aligned::many_unfilled(&[rows * stride]).next().expect("one for each length");
+        Self { data, rows, columns, stride }
     }
 
     /// As [`zeros`](Self::zeros), in one allocation.
@@ -178,7 +173,7 @@ impl Scratch {
     }
 
     pub(crate) fn rows(&self, rows: Range<usize>) -> Matrix<'_> {
-        let data = &self.data.values()[rows.start * self.stride..rows.end * self.stride];
+        let data = self.row_values(rows.clone());
         let (row_axis, column_axis) = (Axis::Strided(self.stride), Axis::Strided(1));
         Matrix { data, rows: rows.len(), columns: self.columns, row_axis, column_axis }
     }
@@ -200,6 +195,11 @@ impl Scratch {
         self.stride
     }
 
+    /// Some `rows`, with their padding.
+    pub(crate) fn row_values(&self, rows: Range<usize>) -> &[f32] {
+        &self.values()[rows.start * self.stride..rows.end * self.stride]
+    }
+
     /// All rows, a [`pitch`](Self::pitch) apart.
     #[inline(always)]
     pub(crate) fn values(&self) -> &[f32] {
@@ -214,11 +214,6 @@ impl Scratch {
     /// The first `rows` rows.
     pub(crate) fn top(&self, rows: usize) -> Matrix<'_> {
         self.rows(0..rows)
-    }
-
-    /// Each run of `rows` rows, evenly spaced within its slice.
-    pub(crate) fn row_groups_mut(&mut self, rows: usize) -> ChunksMut<'_, f32> {
-        self.data.values_mut().chunks_mut(rows * self.stride)
     }
 
     pub(crate) fn all(&self) -> Matrix<'_> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::aligned::Aligned;
-use super::{Isa, Matrix, Simd, add_scaled, dispatch, for_each, padded};
+use super::{Isa, Matrix, Simd, dispatch, for_each, lanes, padded};
 
 /// More values than this, in matrices that are used in turn, do not stay in the second cache.
 const CACHED_VALUES: usize = 1 << 17;
@@ -86,14 +86,17 @@ impl Packed {
     }
 
     /// Becomes the weighted sum of matrices of its own shape.
-    pub(crate) fn combine<'a>(&mut self, isa: Isa, terms: impl Iterator<Item = (f32, &'a Self)> + Clone) {
-        const RUN: usize = 2048;
-        for (index, run) in self.data.values_mut().chunks_mut(RUN).enumerate() {
-            run.fill(0.0);
-            for (factor, term) in terms.clone() {
-                add_scaled(isa, run, factor, &term.data.values()[index * RUN..][..run.len()]);
+    pub(crate) fn combine<'a>(&mut self, isa: Isa, terms: impl Iterator<Item = (f32, &'a Self)>) {
+        let terms: Vec<_> = terms.map(|(factor, term)| (factor, term.data.values())).collect();
+        dispatch!(isa, |simd| for (index, sums) in
+            self.data.values_mut().chunks_exact_mut(lanes(simd)).enumerate()
+        {
+            let mut sum = simd.splat(0.0);
+            for (factor, values) in &terms {
+                sum = simd.mul_add(simd.splat(*factor), simd.load(&values[index * lanes(simd)..]), sum);
             }
-        }
+            simd.store(sums, sum);
+        });
     }
 
     /// What [`new`](Self::new) allocates.

@@ -137,8 +137,9 @@ impl Resampling {
 
     /// Whether an op of this kind, on the CPU, keeps its winners in registers. Only such a one takes a deferred input,
     /// whose channels must be the inner axis.
-    pub(crate) fn is_max_pool(reduction: Reduction, inner: usize) -> bool {
-        reduction == Reduction::Max && inner.is_multiple_of(PAD)
+    pub(crate) fn is_max_pool(reduction: Reduction, taps: usize, inner: usize) -> bool {
+        // The kernel counts taps in floats.
+        reduction == Reduction::Max && inner.is_multiple_of(PAD) && taps <= 1 << f32::MANTISSA_DIGITS
     }
 
     /// The output, as a tensor of `dims`.
@@ -147,7 +148,7 @@ impl Resampling {
         if is_on_gpu(&input.raw.device()) {
             return reference::apply(&self, input.raw, dims);
         }
-        if !Self::is_max_pool(self.reduction, self.inner) {
+        if !Self::is_max_pool(self.reduction, self.widest(), self.inner) {
             return Tensor::from_dispatch(Dispatch::resample(input.raw.into_dispatch(), self, dims));
         }
         let (raw, coefficients, activation) = input.into_operands();
@@ -169,7 +170,7 @@ impl Resampling {
             return pull_back(input.raw, gradient, |input| reference::apply(&self, input, output_dims));
         }
         let (gradient, (raw, coefficients, activation)) = (gradient.into_dispatch(), input.into_operands());
-        Tensor::from_dispatch(match Self::is_max_pool(self.reduction, self.inner) {
+        Tensor::from_dispatch(match Self::is_max_pool(self.reduction, self.widest(), self.inner) {
             true => Dispatch::max_pool_gradient(gradient, raw, coefficients, activation, self),
             false => Dispatch::max_gradient(gradient, raw, self),
         })

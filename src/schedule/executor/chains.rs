@@ -33,7 +33,7 @@ impl Executor<'_> {
                 let mut rest = operands.split_off(tracked.len());
                 let upstream = match chain.reduce {
                     Reduce::Moments => Upstream::Statistics(
-                        self.coefficients(chain.end),
+                        self.coefficients(chain.end).into(),
                         self.corrections[&chain.end].clone(),
                     ),
                     Reduce::None | Reduce::Max => Upstream::Output(rest.remove(0), rest.pop()),

@@ -3,6 +3,7 @@
 mod depthwise;
 mod direct;
 mod patches;
+mod positions;
 mod reader;
 mod strided_winograd;
 mod transform;

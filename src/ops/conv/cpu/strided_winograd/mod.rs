@@ -9,16 +9,14 @@ mod tiling;
 use std::iter::repeat_n;
 
 use rayon::prelude::*;
-use tiling::{FINE, FOUR, POSITIONS, Tiling, shares};
+use tiling::{FOUR, POSITIONS, Tiling, shares};
 
-use super::transform::TILE;
+use super::positions::{self, at, for_each_product};
 use super::{Reader, Weights, in_weight_order};
 use crate::ops::conv::Geometry;
 use crate::ops::kernel::{
-    Isa, PAD, Packed, Prefetch, Scratch, Start, add_scaled, for_each, matmul, matmul_into, padded, parts,
-    workers,
+    Isa, PAD, Packed, Prefetch, Scratch, Start, add_scaled, for_each, matmul_into, parts, workers,
 };
-use crate::size::FLOAT;
 
 /// The terms that one piece of the weight's gradient has: the same for every thread, in whole register tiles.
 fn piece_terms(terms: usize, threads: usize) -> usize {
@@ -35,6 +33,12 @@ pub(super) fn serves(geometry: &Geometry) -> bool {
         && !geometry.has_slabs
         && geometry.rows() >= 384
         && fine.channels.min(coarse.channels) >= 12
+}
+
+/// Those that the products of a full block are cut into.
+fn band_count(tiling: Tiling, threads: usize) -> usize {
+    let rows = tiling.samples * tiling.tiles;
+    POSITIONS * rows.div_ceil(Scratch::band_rows(rows, parts(threads, POSITIONS)))
 }
 
 /// A product's inputs and outputs, from the fine side's and the coarse side's.
@@ -74,18 +78,33 @@ pub(super) fn product(
     let (shape, [mut inputs, mut products]) =
         (directed(tiling.widths(), is_transposed), directed(tiling.transformed(), is_transposed));
     let isa = input.isa;
+    // A position's weights are made where they are used, and never leave the cache.
+    let room = |_| (Packed::many(isa, repeat_n(shape, 1)).remove(0), Prefetch::default());
+    let threads = rayon::current_num_threads();
+    let mut rooms: Vec<_> = (0..workers(threads, band_count(tiling, threads))).map(room).collect();
     for (block, output) in tiling.blocks().zip(output.chunks_mut(side.len(tiling.samples))) {
-        tiling.read(isa, input, !is_transposed, &block, &mut inputs);
-        // A position's weights are made where they are used, and never leave the cache.
-        let room = || Packed::many(isa, repeat_n(shape, 1)).remove(0);
-        let count = parts(rayon::current_num_threads(), POSITIONS);
-        let bands = products.iter_mut().zip(0..).flat_map(|(product, position)| {
-            product.band().split(block.len() * tiling.tiles, count).map(move |band| (band, position))
-        });
-        for_each(bands.collect::<Vec<_>>().into_iter(), room, |own, (mut band, position)| {
-            own.combine(isa, shares(position).map(|(tap, share)| (share, &taps[tap])));
-            let rows = inputs[position].rows(band.rows.clone());
-            matmul_into(isa, &mut band, Start::Zero, rows, &*own, &mut Prefetch::default());
+        tiling.read(input, !is_transposed, &block, &mut inputs);
+        let mut bands = positions::products(
+            products.band_groups(tiling.position_rows()),
+            block.len() * tiling.tiles,
+            threads,
+        );
+        for_each_product(&mut rooms, &mut bands, |(own, ahead), (position, band), next| {
+            own.combine(isa, shares(*position).map(|(tap, share)| (share, &taps[tap])));
+            ahead.clear();
+            if let Some((position, band)) = next {
+                ahead.add(inputs.row_values(at::<POSITIONS>(&inputs, *position, band.rows.clone())));
+                ahead.add(band.values());
+            }
+            ahead.spread_over(band.rows.len() * shape[0] * shape[1]);
+            matmul_into(
+                isa,
+                band,
+                Start::Zero,
+                inputs.rows(at::<POSITIONS>(&inputs, *position, band.rows.clone())),
+                &*own,
+                ahead,
+            );
         });
         tiling.write(isa, &products, bias, is_transposed, output);
     }
@@ -103,26 +122,31 @@ pub(super) fn add_weight_sums(geometry: &Geometry, fine: &Reader, coarse: &Reade
     let ([terms, channels], [mut inputs, mut factors]) = (tiling.widths(), tiling.transformed());
     let each = piece_terms(terms, rayon::current_num_threads());
     for block in tiling.blocks() {
-        tiling.read(isa, fine, true, &block, &mut inputs);
-        tiling.read(isa, coarse, false, &block, &mut factors);
+        tiling.read(fine, true, &block, &mut inputs);
+        tiling.read(coarse, false, &block, &mut factors);
         for_each(
             sums.chunks_mut(FOUR).enumerate(),
-            || Scratch::zeros(each, channels),
-            |product, (piece, taps)| {
-                let own = piece * each..terms.min((piece + 1) * each);
-                for (position, (inputs, factors)) in inputs.iter().zip(&factors).enumerate() {
-                    matmul(
-                        isa,
-                        product,
-                        Start::Zero,
-                        inputs.top(block.len() * tiling.tiles).columns(own.clone()).transposed(),
-                        factors,
-                        false,
-                    );
-                    for ((tap, share), row) in
-                        shares(position).flat_map(|share| (0..own.len()).map(move |row| (share, row)))
-                    {
-                        add_scaled(isa, taps[tap].padded_row_mut(row), share, product.padded_row(row));
+            || (Scratch::zeros(each, channels), Prefetch::default()),
+            |(product, ahead), (piece, taps)| {
+                let (own, rows) = (piece * each..terms.min((piece + 1) * each), block.len() * tiling.tiles);
+                for position in 0..POSITIONS {
+                    ahead.clear();
+                    if position + 1 < POSITIONS {
+                        let next = at::<POSITIONS>(&inputs, position + 1, 0..rows);
+                        ahead.add_runs(
+                            &inputs.row_values(next.clone())[own.start..],
+                            rows,
+                            inputs.pitch(),
+                            own.len(),
+                        );
+                        ahead.add(factors.row_values(next));
+                    }
+                    ahead.spread_over(rows * own.len() * channels);
+                    let tiles = at::<POSITIONS>(&inputs, position, 0..rows);
+                    let left = inputs.rows(tiles.clone()).columns(own.clone()).transposed();
+                    matmul_into(isa, &mut product.band(), Start::Zero, left, factors.rows(tiles), ahead);
+                    for (tap, share) in shares(position) {
+                        add_scaled(isa, taps[tap].values_mut(), share, product.values());
                     }
                 }
             },
@@ -148,20 +172,17 @@ pub(super) fn scratch_bytes(geometry: &Geometry, for_weights: bool, threads: usi
     let [terms, channels] = tiling.widths();
     let block: usize = [terms, channels]
         .iter()
-        .map(|&width| Scratch::many_bytes(POSITIONS, tiling.samples * tiling.tiles, width))
+        .map(|&width| Scratch::bytes(POSITIONS * tiling.position_rows(), width))
         .sum();
-    let rooms = workers(threads, tiling.samples)
-        * (FINE * FINE * tiling.pitch + TILE * TILE * padded(channels))
-        * FLOAT;
-    let (each, rows) = (piece_terms(terms, threads), tiling.samples * tiling.tiles);
-    let bands = POSITIONS * rows.div_ceil(Scratch::band_rows(rows, parts(threads, POSITIONS)));
+    let rooms = workers(threads, tiling.samples) * Scratch::bytes(1, tiling.room_len());
+    let (each, bands) = (piece_terms(terms, threads), band_count(tiling, threads));
     let (pieces, matrices) = (terms.div_ceil(each), |count| Packed::many_bytes(count, terms, channels));
     let (lasting, each_thread) = match for_weights {
         true => (
             Scratch::many_bytes(pieces * FOUR, each, channels),
             workers(threads, pieces) * Scratch::bytes(each, channels),
         ),
-        false => (matrices(FOUR), workers(threads, bands) * matrices(1)),
+        false => (matrices(FOUR), rooms + workers(threads, bands) * matrices(1)),
     };
     [lasting, block + rooms.max(each_thread)]
 }

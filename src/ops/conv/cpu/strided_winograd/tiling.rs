@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use crate::ops::conv::cpu::reader::{Reader, Rectangle};
+use crate::ops::conv::cpu::reader::{Reader, Rectangle, write_positions};
 use crate::ops::conv::cpu::transform::{TILE, sandwich, transposed};
 use crate::ops::conv::{Geometry, Side};
-use crate::ops::kernel::{Isa, Scratch, Simd, dispatch, for_each, padded};
+use crate::ops::kernel::{Grid, GridMut, GridRuns, Isa, Scratch, dispatch, for_each, lanes, padded};
 
 /// The side of a phase under a tile, and of a transformed tile.
 const SPAN: usize = 5;
 pub(super) const POSITIONS: usize = SPAN * SPAN;
 /// The side of the fine image under a tile.
-pub(super) const FINE: usize = 2 * SPAN;
+const FINE: usize = 2 * SPAN;
 /// The phases of the image, and the taps of a phase.
 pub(super) const FOUR: usize = 4;
 
@@ -41,12 +41,6 @@ pub(super) fn shares(position: usize) -> impl Iterator<Item = (usize, f32)> + Cl
     (0..FOUR)
         .map(move |tap| (tap, OF_TAPS[position / SPAN][tap / 2] * OF_TAPS[position % SPAN][tap % 2]))
         .filter(|(_, share)| *share != 0.0)
-}
-
-/// Where a place of a phase's span lies in the fine tile.
-#[inline(always)]
-fn in_fine_tile(phase: usize, at: usize) -> usize {
-    (2 * (at / SPAN) + phase / 2) * FINE + 2 * (at % SPAN) + phase % 2
 }
 
 #[derive(Clone, Copy)]
@@ -85,159 +79,195 @@ impl<'a> Tiling<'a> {
         [FOUR * self.pitch, self.geometry.coarse.channels]
     }
 
-    /// At each position, a row for each tile of a block.
-    pub(super) fn transformed(self) -> [Vec<Scratch>; 2] {
-        self.widths().map(|width| Scratch::many_unfilled(POSITIONS, self.samples * self.tiles, width))
+    /// The rows that a transformed block has for each position: one for each tile. An odd number keeps the positions in
+    /// different cache sets.
+    pub(super) fn position_rows(self) -> usize {
+        (self.samples * self.tiles) | 1
     }
 
-    /// Of a tile in the coarse image.
-    fn corner(self, tile: usize) -> [isize; 2] {
-        [tile / self.across, tile % self.across].map(|index| (index * TILE) as isize)
+    /// Of the fine image, and of the coarse one.
+    pub(super) fn transformed(self) -> [Scratch; 2] {
+        self.widths().map(|width| Scratch::unfilled(POSITIONS * self.position_rows(), width))
     }
 
-    fn room(self) -> Vec<f32> {
-        vec![0.0; (FINE * FINE * self.pitch).max(TILE * TILE * padded(self.geometry.coarse.channels))]
+    /// One row of tiles of an image, with all that lies under them. Fine rows overlap their neighbours by two lines.
+    fn strip(self, is_fine: bool, sample: usize, row: usize) -> (Side, Rectangle) {
+        let (side, first, step, len) = match is_fine {
+            true => (self.geometry.fine, -1, 2 * TILE, FINE),
+            false => (self.geometry.coarse, 0, TILE, TILE),
+        };
+        let (top, width) = ((row * step) as isize + first, (self.across - 1) * step + len);
+        (
+            side,
+            Rectangle {
+                sample,
+                plane: 0,
+                lines: top..top + len as isize,
+                columns: first..first + width as isize,
+            },
+        )
+    }
+
+    /// The values of a thread's scratch, which holds a strip.
+    pub(super) fn room_len(self) -> usize {
+        let len = |(side, strip): (Side, Rectangle)| {
+            strip.lines.len() * strip.columns.len() * padded(side.channels)
+        };
+        len(self.strip(true, 0, 0)).max(len(self.strip(false, 0, 0)))
+    }
+
+    /// For each vector of a strip, `width` positions wide: where it starts there and in a transformed tile, and its tile.
+    #[inline(always)]
+    fn vectors(self, is_fine: bool, width: usize, lanes: usize, mut visit: impl FnMut(usize, usize, usize)) {
+        let (phases, pitch) =
+            if is_fine { (2, self.pitch) } else { (1, padded(self.geometry.coarse.channels)) };
+        for tile in 0..self.across {
+            for phase in 0..phases * phases {
+                let corner = phase / 2 * width + tile * phases * TILE + phase % 2;
+                for channel in (0..pitch).step_by(lanes) {
+                    visit(corner * pitch + channel, phase * pitch + channel, tile);
+                }
+            }
+        }
     }
 
     /// Transforms a block of the fine image, or of the coarse one.
-    pub(super) fn read(
-        self,
-        isa: Isa,
-        image: &Reader,
-        is_fine: bool,
-        block: &Range<usize>,
-        transformed: &mut [Scratch],
-    ) {
-        let mut groups: Vec<_> =
-            transformed.iter_mut().map(|position| position.row_groups_mut(self.tiles)).collect();
-        let pieces = block.clone().map(|sample| {
-            (sample, std::array::from_fn::<_, POSITIONS, _>(|at| groups[at].next().expect("a block fits")))
-        });
+    pub(super) fn read(self, image: &Reader, is_fine: bool, block: &Range<usize>, transformed: &mut Scratch) {
+        let (row_pitch, mut rest) = (transformed.pitch(), GridRuns::<SPAN>::new(transformed.values_mut()));
+        let samples = block.clone().map(|sample| (sample, rest.split_off(self.tiles * row_pitch)));
         for_each(
-            pieces,
-            || self.room(),
+            samples,
+            || Scratch::zeros(1, self.room_len()),
             |room, (sample, mut rows)| {
-                dispatch!(isa, |simd| for tile in 0..self.tiles {
-                    let (corner, row) = (self.corner(tile), tile * (rows[0].len() / self.tiles));
-                    if is_fine {
-                        image.read_rectangle(
-                            self.geometry.fine,
-                            &square(sample, corner.map(|place| 2 * place - 1), FINE),
-                            room,
-                        );
-                        for (phase, channel) in (0..FOUR)
-                            .flat_map(|phase| lanes(simd, self.pitch).map(move |channel| (phase, channel)))
-                        {
-                            sandwich(
-                                simd,
-                                &OF_FINE,
-                                #[inline(always)]
-                                |at| simd.load(&room[in_fine_tile(phase, at) * self.pitch + channel..]),
-                                #[inline(always)]
-                                |at, value| {
-                                    simd.store(&mut rows[at][row + phase * self.pitch + channel..], value)
-                                },
-                            );
+                for row in 0..self.tiles / self.across {
+                    let ((side, strip), mut rows) =
+                        (self.strip(is_fine, sample, row), rows.split_off(self.across * row_pitch));
+                    image.read_rectangle(side, &strip, room.values_mut());
+                    let (room, width, pitch) = (room.values(), strip.columns.len(), padded(side.channels));
+                    dispatch!(image.isa, |simd| self.vectors(
+                        is_fine,
+                        width,
+                        lanes(simd),
+                        #[inline(always)]
+                        |start, column, tile| {
+                            let mut to = rows.grid(simd, tile * row_pitch + column);
+                            if is_fine {
+                                let from = Grid::<_, SPAN>::new(
+                                    simd,
+                                    &room[start..],
+                                    [2 * width * pitch, 2 * pitch],
+                                );
+                                sandwich(
+                                    simd,
+                                    &OF_FINE,
+                                    #[inline(always)]
+                                    |at| from.load(at),
+                                    #[inline(always)]
+                                    |at, value| to.store(at, value),
+                                );
+                            } else {
+                                let from = Grid::<_, TILE>::new(simd, &room[start..], [width * pitch, pitch]);
+                                sandwich(
+                                    simd,
+                                    &OF_COARSE,
+                                    #[inline(always)]
+                                    |at| from.load(at),
+                                    #[inline(always)]
+                                    |at, value| to.store(at, value),
+                                );
+                            }
                         }
-                    } else {
-                        let pitch = padded(self.geometry.coarse.channels);
-                        image.read_rectangle(self.geometry.coarse, &square(sample, corner, TILE), room);
-                        for channel in lanes(simd, pitch) {
-                            sandwich(
-                                simd,
-                                &OF_COARSE,
-                                #[inline(always)]
-                                |at| simd.load(&room[at * pitch + channel..]),
-                                #[inline(always)]
-                                |at, value| simd.store(&mut rows[at][row + channel..], value),
-                            );
-                        }
-                    }
-                });
+                    ));
+                }
             },
         );
     }
 
-    /// Transforms a block back, to the `output` of its samples.
+    /// Transforms a block back to the `output` of its samples, and adds the padded `bias`.
     pub(super) fn write(
         self,
         isa: Isa,
-        transformed: &[Scratch],
+        transformed: &Scratch,
         bias: &[f32],
         is_fine: bool,
         output: &mut [f32],
     ) {
-        let side = if is_fine { self.geometry.fine } else { self.geometry.coarse };
-        let pitch = padded(side.channels);
+        let (side, pitch, row_pitch) = (self.strip(is_fine, 0, 0).0, bias.len(), transformed.pitch());
+        let position_stride = transformed.values().len() / POSITIONS;
+        let samples = output.chunks_mut(side.len(1)).enumerate();
         for_each(
-            output.chunks_mut(side.len(1)).enumerate(),
-            || self.room(),
+            samples,
+            || Scratch::zeros(1, self.room_len()),
             |room, (sample, output)| {
-                output
-                    .chunks_exact_mut(side.channels)
-                    .for_each(|row| row.copy_from_slice(&bias[..side.channels]));
-                dispatch!(isa, |simd| for tile in 0..self.tiles {
-                    let rows: [_; POSITIONS] =
-                        std::array::from_fn(|at| transformed[at].padded_row(sample * self.tiles + tile));
-                    if is_fine {
-                        for (phase, channel) in (0..FOUR)
-                            .flat_map(|phase| lanes(simd, pitch).map(move |channel| (phase, channel)))
-                        {
-                            sandwich(
-                                simd,
-                                &TO_FINE,
-                                #[inline(always)]
-                                |at| simd.load(&rows[at][phase * pitch + channel..]),
-                                #[inline(always)]
-                                |at, value| {
-                                    simd.store(&mut room[in_fine_tile(phase, at) * pitch + channel..], value)
-                                },
-                            );
+                let room = room.values_mut();
+                for row in 0..self.tiles / self.across {
+                    let (_, strip) = self.strip(is_fine, sample, row);
+                    let (width, lines) = (strip.columns.len(), strip.lines.len());
+                    // The lines that the strip before has begun come first. The others start at the bias.
+                    let (line_len, overlap) = (width * pitch, if is_fine { FINE - 2 * TILE } else { 0 });
+                    let begun = if row == 0 { 0 } else { overlap * line_len };
+                    room.copy_within(lines * line_len - begun..lines * line_len, 0);
+                    let rows = &transformed.values()[(sample * self.tiles + row * self.across) * row_pitch..];
+                    dispatch!(isa, |simd| {
+                        for position in room[begun..lines * line_len].chunks_exact_mut(pitch) {
+                            position.iter_mut().zip(bias).for_each(|(value, bias)| *value = *bias);
                         }
-                        add_tile(room, FINE, self.corner(tile).map(|place| 2 * place - 1), side, output);
-                    } else {
-                        for channel in lanes(simd, pitch) {
-                            sandwich(
-                                simd,
-                                &TO_COARSE,
-                                #[inline(always)]
-                                |at| simd.load(&rows[at][channel..]),
-                                #[inline(always)]
-                                |at, value| simd.store(&mut room[at * pitch + channel..], value),
-                            );
-                        }
-                        add_tile(room, TILE, self.corner(tile), side, output);
+                        self.vectors(
+                            is_fine,
+                            width,
+                            lanes(simd),
+                            #[inline(always)]
+                            |start, column, tile| {
+                                let from = Grid::<_, SPAN>::new(
+                                    simd,
+                                    &rows[tile * row_pitch + column..],
+                                    [SPAN * position_stride, position_stride],
+                                );
+                                if is_fine {
+                                    let mut to = GridMut::<_, SPAN>::new(
+                                        simd,
+                                        &mut room[start..],
+                                        [2 * line_len, 2 * pitch],
+                                    );
+                                    sandwich(
+                                        simd,
+                                        &TO_FINE,
+                                        #[inline(always)]
+                                        |at| from.load(at),
+                                        #[inline(always)]
+                                        |at, value| to.add(at, value),
+                                    );
+                                } else {
+                                    let mut to =
+                                        GridMut::<_, TILE>::new(simd, &mut room[start..], [line_len, pitch]);
+                                    sandwich(
+                                        simd,
+                                        &TO_COARSE,
+                                        #[inline(always)]
+                                        |at| from.load(at),
+                                        #[inline(always)]
+                                        |at, value| to.add(at, value),
+                                    );
+                                }
+                            },
+                        );
+                    });
+                    // A later strip writes the overlapping lines again, once they are complete.
+                    let (len, skipped) =
+                        (side.size[2] * side.channels, strip.columns.start.unsigned_abs() * pitch);
+                    for (y, line) in strip
+                        .lines
+                        .zip(room.chunks(line_len))
+                        .filter(|(y, _)| (0..side.size[1] as isize).contains(y))
+                    {
+                        write_positions(
+                            &line[skipped..],
+                            side.channels,
+                            &mut output[y as usize * len..][..len],
+                        );
                     }
-                });
+                }
             },
         );
-    }
-}
-
-fn square(sample: usize, corner: [isize; 2], side: usize) -> Rectangle {
-    let [lines, columns] = corner.map(|first| first..first + side as isize);
-    Rectangle { sample, plane: 0, lines, columns }
-}
-
-#[inline(always)]
-fn lanes<S: Simd>(_: S, pitch: usize) -> impl Iterator<Item = usize> {
-    (0..pitch).step_by(S::LANES)
-}
-
-/// What lies beyond the image is dropped.
-#[inline(always)]
-fn add_tile(tile: &[f32], len: usize, corner: [isize; 2], side: Side, image: &mut [f32]) {
-    let Side { size: [_, height, width], channels } = side;
-    let inside = |first: isize, end: usize| first.max(0) as usize..end.min((first + len as isize) as usize);
-    for y in inside(corner[0], height) {
-        for x in inside(corner[1], width) {
-            let terms = &tile[((y as isize - corner[0]) as usize * len
-                + (x as isize - corner[1]) as usize)
-                * padded(channels)..];
-            image[(y * width + x) * channels..][..channels]
-                .iter_mut()
-                .zip(terms)
-                .for_each(|(sum, term)| *sum += term);
-        }
     }
 }

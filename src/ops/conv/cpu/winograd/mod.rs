@@ -14,13 +14,14 @@ use std::ops::Range;
 use matrices::{OF_TAPS, POSITIONS, TO_TAPS};
 use tiling::{Block, Destination, Operand, Room, Tiling};
 
+use super::positions::{at, for_each_product, products};
 use super::reader::Reader;
 use super::transform::sandwich;
 use super::{Weights, in_weight_order, ranges};
 use crate::ops::conv::Geometry;
 use crate::ops::kernel::{
     Band, Isa, PAD, Packed, Piece, Prefetch, Scratch, Simd, Start, dispatch, drain_into, for_each,
-    for_each_then_merge, for_each_with, lanes, matmul_into, padded, parts, workers,
+    for_each_then_merge, for_each_with, lanes, matmul_into, padded, workers,
 };
 use crate::size::{FLOAT, resident};
 
@@ -120,27 +121,20 @@ impl Tiling<'_> {
     fn multiply<'a>(
         self,
         rooms: &mut [Room],
-        (outputs, rows, work): (impl Iterator<Item = Band<'a>>, usize, usize),
+        (outputs, rows, work): (impl ExactSizeIterator<Item = Band<'a>>, usize, usize),
         prefetch: impl Fn(usize, &mut Prefetch) + Sync,
         multiply: impl Fn(usize, &mut Band, &mut Prefetch) + Sync,
     ) {
-        let (threads, mut bands) = (rooms.len(), Vec::new());
-        for (position, output) in outputs.enumerate() {
-            bands.extend(output.split(rows, parts(threads, POSITIONS)).map(|band| (position, band)));
-        }
-        // A thread takes several bands, to know which to prefetch, and ever fewer, so that all finish together.
-        let (work, mut rest) = (work / bands.len(), &mut bands[..]);
-        let shares = std::iter::from_fn(|| rest.split_off_mut(..(rest.len() / (2 * threads)).max(1)));
-        for_each_with(rooms, shares, |Room { ahead, .. }, bands| {
-            for index in 0..bands.len() {
-                if let Some((position, band)) = bands.get(index + 1).filter(|_| self.is_shared) {
-                    ahead.clear();
-                    prefetch(*position, ahead);
-                    ahead.add(band.values());
-                    ahead.spread_over(work);
-                }
-                multiply(bands[index].0, &mut bands[index].1, ahead);
+        let mut products = products(outputs, rows, rooms.len());
+        let work = work / products.len();
+        for_each_product(rooms, &mut products, |Room { ahead, .. }, (position, band), next| {
+            if let Some((position, band)) = next.filter(|_| self.is_shared) {
+                ahead.clear();
+                prefetch(*position, ahead);
+                ahead.add(band.values());
+                ahead.spread_over(work);
             }
+            multiply(*position, band, ahead);
         });
     }
 
@@ -150,16 +144,9 @@ impl Tiling<'_> {
     }
 }
 
-/// Some `rows` of one position, among all rows of a transformed operand.
-fn at(transformed: &Scratch, position: usize, rows: Range<usize>) -> Range<usize> {
-    let first = position * (transformed.values().len() / transformed.pitch() / POSITIONS);
-    first + rows.start..first + rows.end
-}
-
 /// Adds the first so many `rows` of one position.
 fn prefetch_position(transformed: &Scratch, rows: usize, position: usize, ahead: &mut Prefetch) {
-    let rows = at(transformed, position, 0..rows);
-    ahead.add(&transformed.values()[rows.start * transformed.pitch()..rows.end * transformed.pitch()]);
+    ahead.add(transformed.row_values(at::<POSITIONS>(transformed, position, 0..rows)));
 }
 
 pub(super) fn conv(geometry: &Geometry, fine: &Reader, weights: &[Packed], bias: &[f32], output: &mut [f32]) {
@@ -197,7 +184,8 @@ pub(super) fn conv(geometry: &Geometry, fine: &Reader, weights: &[Packed], bias:
                     ),
                     |position, ahead| prefetch_position(inputs, input_rows, position, ahead),
                     |position, band, ahead| {
-                        let left = inputs.listed(at(inputs, position, band.rows.clone()), &offsets);
+                        let left =
+                            inputs.listed(at::<POSITIONS>(inputs, position, band.rows.clone()), &offsets);
                         matmul_into(isa, band, Start::Zero, left, &weights[position], ahead);
                     },
                 );
@@ -236,9 +224,11 @@ pub(super) fn add_weight_sums(geometry: &Geometry, fine: &Reader, coarse: &Reade
                         prefetch_position(factors, block.rows(), position, ahead);
                     },
                     |position, band, ahead| {
-                        let left =
-                            inputs.listed(at(inputs, position, 0..block.rows()), &offsets[band.rows.clone()]);
-                        let right = factors.rows(at(factors, position, 0..block.rows()));
+                        let left = inputs.listed(
+                            at::<POSITIONS>(inputs, position, 0..block.rows()),
+                            &offsets[band.rows.clone()],
+                        );
+                        let right = factors.rows(at::<POSITIONS>(factors, position, 0..block.rows()));
                         matmul_into(isa, band, Start::Output, left.transposed(), right, ahead);
                     },
                 );
