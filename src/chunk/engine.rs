@@ -212,14 +212,3 @@ fn scalar(loss: Tensor<1>) -> Result<Tensor<1>, Error> {
 pub(super) fn total(loss: Tensor<1>) -> Result<f64, Error> {
     scalar(loss).map(Tensor::into_scalar)
 }
-
-/// The sum of every chunk's `share`, in eval mode.
-pub(crate) fn evaluate<M: Module>(
-    model: &M,
-    split: Split,
-    mut share: impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<1>>,
-) -> Result<f64, Error> {
-    let model = model.valid();
-    let own = split.chunks().map(|units| Pass::eval(|pass| share(&model, units, pass)).and_then(total));
-    own.sum::<Result<_, _>>().map(|own| split.total(own))
-}

@@ -57,7 +57,6 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 pub use dropout::Dropout;
 use engine::Engine;
-pub(crate) use engine::evaluate;
 pub use error::Error;
 pub use fit::{Fit, Stretch};
 pub(crate) use gradients::ParameterGradients;
@@ -80,8 +79,6 @@ pub(crate) use sums::{MomentSums, Sum, join as join_sums};
 pub struct Chunks {
     split: Split,
     seed: Option<u64>,
-    /// Given for a model that is known to be sound, which spares the checks.
-    norm_calls: Option<usize>,
     /// For a step in [`Stages`].
     plan: Plan,
 }
@@ -93,11 +90,7 @@ impl Chunks {
     /// If either is zero.
     pub fn new(samples: usize, chunk: usize) -> Self {
         assert!(samples > 0 && chunk > 0, "chunks of {chunk} in a batch of {samples}: neither may be zero");
-        Self { split: Split::by_samples(samples, chunk), seed: None, norm_calls: None, plan: Plan::ALL_KEPT }
-    }
-
-    pub(crate) fn declared(split: Split, norm_calls: usize, seed: u64) -> Self {
-        Self { split, seed: Some(seed), norm_calls: Some(norm_calls), plan: Plan::ALL_KEPT }
+        Self { split: Split::by_samples(samples, chunk), seed: None, plan: Plan::ALL_KEPT }
     }
 
     /// Fixes the masks of [`Dropout`]; give each step another seed. Without it, steps are numbered as the
@@ -184,7 +177,7 @@ impl Chunks {
         run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
         digest: coupling::Digest<D>,
     ) -> Result<Engine, Error> {
-        let norm_calls = self.norm_calls.map_or_else(|| check::norm_calls(model, run), Ok)?;
+        let norm_calls = check::norm_calls(model, run)?;
         Ok(Engine { norm_calls, ..self.checked_engine(model, run, digest)? })
     }
 
@@ -195,11 +188,11 @@ impl Chunks {
         run: &mut impl FnMut(&M, Range<usize>, &mut Pass) -> Flow<Tensor<D>>,
         digest: coupling::Digest<D>,
     ) -> Result<Engine, Error> {
-        let is_checked = self.norm_calls.is_none() && !self.split.is_whole && self.split.samples > 1;
+        let is_checked = !self.split.is_whole && self.split.samples > 1;
         if is_checked {
             coupling::check_first_pair(model, run, digest)?;
         }
-        if self.norm_calls.is_none() && !self.split.share.is_alone() {
+        if !self.split.share.is_alone() {
             ranks::check_agreement(model, self.split.samples)?;
         }
         let seed = self.seed.unwrap_or_else(next_seed);

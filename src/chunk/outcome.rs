@@ -10,17 +10,12 @@ use super::norm::Observation;
 /// The loss, gradients and norms' statistics of the whole batch. The model is still unchanged.
 #[must_use = "the model learns nothing until this is finished"]
 pub struct Outcome {
-    pub(crate) loss: f64,
-    pub(crate) gradients: ParameterGradients,
+    pub(super) loss: f64,
+    pub(super) gradients: ParameterGradients,
     pub(super) observations: Vec<Observation>,
 }
 
 impl Outcome {
-    /// Of a step that takes care of the running statistics itself.
-    pub(crate) fn new(loss: f64, gradients: ParameterGradients) -> Self {
-        Self { loss, gradients, observations: Vec::new() }
-    }
-
     /// Of the whole batch.
     pub fn loss(&self) -> f64 {
         self.loss
@@ -28,12 +23,8 @@ impl Outcome {
 
     /// Updates the running statistics, once for each norm call, and returns the gradients for a Burn optimiser.
     pub fn finish(self, model: &impl Module) -> GradientsParams {
-        self.update_running_statistics();
-        self.gradients.into_burn(model)
-    }
-
-    pub(crate) fn update_running_statistics(&self) {
         self.observations.iter().for_each(Observation::apply);
+        self.gradients.into_burn(model)
     }
 
     pub(super) fn checked(self) -> Result<Self, Error> {

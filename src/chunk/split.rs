@@ -112,7 +112,7 @@ impl Split {
     }
 
     /// As [`join`](Self::join), for one number.
-    pub(crate) fn total(self, mut own: f64) -> f64 {
+    pub(super) fn total(self, mut own: f64) -> f64 {
         self.join([std::slice::from_mut(&mut own)]);
         own
     }

@@ -187,10 +187,13 @@ impl Source for Arrays {
 
     fn footprint(&self, plan: &Plan) -> Footprint {
         let arrays = self.files.iter().flat_map(|(_, arrays)| arrays);
-        let resident = arrays.map(|array| listing_bytes::<(usize, NpyFile)>(&array.path) + SHAPE_BYTES).sum();
+        let listed: usize =
+            arrays.clone().map(|array| listing_bytes::<(usize, NpyFile)>(&array.path) + SHAPE_BYTES).sum();
+        // The folder's listing goes back to the system before the work starts.
+        let resident = listed - arrays.map(|array| super::path_bytes(&array.path)).sum::<usize>();
         let filling = self.shapes.iter().map(|shape| reading_bytes(shape, self.layout, plan.threads)).max();
         Footprint {
-            opening: resident + UNPACKING_BYTES,
+            opening: listed + UNPACKING_BYTES,
             resident,
             beginning: resident,
             filling: filling.unwrap_or(0),

@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use super::{Piece, Source};
 use crate::chunk::Split;
 use crate::error::Result;
-use crate::memory::ledger::{Block, Kind, Ledger};
+use crate::memory::ledger::{Kind, Ledger};
 use crate::memory::tape::Value;
 use crate::ops::kernel::filled;
 use crate::schedule::plan::Plan;
@@ -125,8 +125,6 @@ pub(crate) struct DryBatch<'a> {
     pub(crate) split: Split,
     /// See [`Footprint::filling`](super::Footprint::filling).
     pub(crate) filling: usize,
-    /// What holds the first array, if all of it is kept.
-    pub(crate) kept: Option<Block>,
 }
 
 impl DryBatch<'_> {
@@ -135,8 +133,7 @@ impl DryBatch<'_> {
         let shape = &self.shapes[array];
         let samples = self.split.locate(self.split.largest_chunk()).0.len();
         let shape = [&[samples, slices.unwrap_or(shape[0])], &shape[1..]].concat();
-        let fresh = || self.ledger.hold_input(shape.iter().product::<usize>() * FLOAT);
-        let block = self.kept.clone().filter(|_| array == 0).unwrap_or_else(fresh);
+        let block = self.ledger.hold_input(shape.iter().product::<usize>() * FLOAT);
         self.ledger.touch(Kind::Data, self.filling);
         Value::constant(block, shape)
     }

@@ -126,5 +126,9 @@ pub(crate) trait Source: Send + Sync {
 
 /// What a source holds for each file: its record, and its path there and in the folder's listing.
 pub(crate) fn listing_bytes<Record>(path: &Path) -> usize {
-    size_of::<Record>() + 2 * (size_of::<PathBuf>() + resident(path.as_os_str().len()))
+    size_of::<Record>() + 2 * path_bytes(path)
+}
+
+fn path_bytes(path: &Path) -> usize {
+    size_of::<PathBuf>() + resident(path.as_os_str().len())
 }

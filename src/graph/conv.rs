@@ -253,7 +253,7 @@ impl Layer for Conv {
         let geometry = self.geometry(call);
         let parameters = geometry.weights() + if self.has_bias { self.channels[1] } else { 0 };
         if self.is_linear() {
-            return tape.linear_with(name, inputs.remove(0), self.channels[1], parameters);
+            return tape.linear(name, inputs.remove(0), self.channels[1], parameters);
         }
         let scratch = |product, is_needed| {
             if is_needed { self.reference_scratch(&geometry, product, tape.threads) } else { 0 }

@@ -204,6 +204,8 @@ pub(crate) struct Cost {
     pub(crate) time: f64,
     /// What it allocates besides its result, and frees again.
     pub(crate) scratch_bytes: usize,
+    /// On a GPU, the largest buffer of that scratch, if it has several.
+    pub(crate) largest_buffer: Option<usize>,
     /// The part of the scratch that can serve the next chunk too: packed weights, or the sums of their gradient.
     pub(crate) lasting_bytes: usize,
     /// What making those takes, besides `time`.

@@ -22,6 +22,11 @@ pub(crate) trait Loss: Debug + Send + Sync {
         false
     }
 
+    /// Whether a sample's term depends on the others' outputs. It then has one input, and its calls are on the whole batch.
+    fn ties_samples(&self) -> bool {
+        false
+    }
+
     /// Whether its fused form applies its input's norm and activation as it reads.
     fn reads_deferred(&self) -> bool {
         false

@@ -7,6 +7,7 @@
 mod binary;
 mod call;
 mod concat;
+mod contrastive;
 mod conv;
 mod dropout;
 mod function;
@@ -40,11 +41,12 @@ use std::sync::Arc;
 pub(crate) use binary::{Add, Binary};
 pub(crate) use call::{Call, Extent, widened};
 pub(crate) use concat::{Concat, LeadingChannels};
+pub(crate) use contrastive::{Contrastive, similarities};
 pub(crate) use conv::{Conv, Sliding};
 pub(crate) use dropout::Dropout;
 pub(crate) use grouped_conv::GroupedConv;
 pub(crate) use layer::{Cost, Direction, GradientRule, Kernels, Layer, Shape};
-pub(crate) use loss::{CrossEntropy, Loss, Softplus, SquaredError};
+pub(crate) use loss::{Chamfer, CrossEntropy, Loss, Softplus, SquaredError};
 pub(crate) use loss_kind::LossKind;
 pub(crate) use matmul::Matmul;
 pub(crate) use norm::{BatchNorm, BatchStatistics, NormWork, Statistics, deferred_activation};
@@ -95,7 +97,7 @@ pub(crate) enum Op {
     /// An array of the batch, by its place in the model's schema.
     Input(usize),
     Layer(Arc<dyn Layer>),
-    /// The only op that ties a batch's samples together.
+    /// The only op before the loss that ties a batch's samples together.
     Norm(BatchNorm),
     /// With its slope below zero.
     LeakyRelu(f32),
@@ -194,6 +196,33 @@ impl Graph {
             }
         }
         is_repeated
+    }
+
+    /// For each node, how many losses depend on it.
+    pub(crate) fn reading_losses(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.nodes.len()];
+        for &(_, loss) in &self.losses {
+            counts.iter_mut().zip(self.readers(loss)).for_each(|(count, readers)| *count += readers.min(1));
+        }
+        counts
+    }
+
+    /// Whether Burn's own ops would run some layer as many matmuls at once.
+    pub(crate) fn has_tiled_matmuls(&self) -> bool {
+        self.nodes.iter().any(|node| {
+            node.layer::<Conv>().is_some_and(|conv| !conv.is_linear())
+                || node.layer::<GroupedConv>().is_some()
+                || node.layer::<Matmul>().is_some()
+        })
+    }
+
+    /// What its constants take.
+    pub(crate) fn constant_bytes(&self) -> usize {
+        self.nodes
+            .iter()
+            .filter_map(Node::layer::<Constant>)
+            .map(|constant| size_of_val(&*constant.values))
+            .sum()
     }
 
     /// How often each node is read on the way to `end`, which counts as read once.

@@ -242,7 +242,7 @@ impl NormWork {
                 Self::Moments => (4, 1, None),
                 Self::Activate => (4, 0, Some(0)),
                 Self::GradientSums => (11, 2, None),
-                Self::RawGradient => (12, 1, None),
+                Self::RawGradient => (12, 1, Some(1)),
             };
             let cost = Cost::element_wise(len, ops as f64 * kernels.serial_sweep_time(len));
             return Cost { scratch_bytes: copies * len * FLOAT, overwrites, ..cost };

@@ -4,15 +4,7 @@ use std::cell::Cell;
 use std::convert::Infallible;
 
 use super::{BatchNorm, Graph, NodeId, Op, Statistics};
-use crate::formats::onnx::{Attribute, Dim, Graph as OnnxGraph, Name};
-
-/// A value, and how its axes are declared.
-#[derive(Clone)]
-pub(crate) struct OnnxValue {
-    pub(crate) name: Name,
-    pub(crate) channels: usize,
-    pub(crate) space: Vec<Dim>,
-}
+use crate::formats::onnx::{Attribute, Graph as OnnxGraph, Name};
 
 /// A node that is to be added.
 pub(crate) struct OnnxNode<'a> {
@@ -77,27 +69,12 @@ fn add_norm(graph: &mut OnnxGraph, norm: &BatchNorm, node: &OnnxNode) -> Name {
         }
         _ => [buffers[0].clone(), buffers[1].clone()],
     };
-    normalise(graph, [input, &weight, &bias, &mean, &variance], norm.epsilon)
-}
-
-fn normalise(graph: &mut OnnxGraph, operands: [&str; 5], epsilon: f64) -> Name {
-    graph.op_with("BatchNormalization", &operands, vec![("epsilon", Attribute::Float(epsilon as f32))])
-}
-
-/// By the tensors of the layer `norm`.
-pub(crate) fn batch_norm(graph: &mut OnnxGraph, input: &str, norm: &str, epsilon: f64) -> Name {
-    let [weight, bias, mean, variance] =
-        ["weight", "bias", "running_mean", "running_var"].map(|tensor| format!("{norm}.{tensor}"));
-    normalise(graph, [input, &weight, &bias, &mean, &variance], epsilon)
-}
-
-/// A linear layer's weight as that of a convolution over points.
-pub(crate) fn pointwise(graph: &mut OnnxGraph, layer: &str) -> Name {
-    graph.op_on_lists("Unsqueeze", &format!("{layer}.weight"), &[&[2]])
+    let epsilon = ("epsilon", Attribute::Float(norm.epsilon as f32));
+    graph.op_with("BatchNormalization", &[input, &weight, &bias, &mean, &variance], vec![epsilon])
 }
 
 /// Along the channels.
-pub(crate) fn join(graph: &mut OnnxGraph, parts: &[&str]) -> Name {
+pub(super) fn join(graph: &mut OnnxGraph, parts: &[&str]) -> Name {
     graph.op_with("Concat", parts, vec![("axis", Attribute::Int(1))])
 }
 

@@ -1,5 +1,7 @@
 //! A graph's state dictionary.
 
+use std::sync::Arc;
+
 use super::{Graph, Node};
 use crate::random::Key;
 use crate::size::FLOAT;
@@ -29,7 +31,7 @@ pub(crate) enum Role {
     Counter,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Init {
     Constant(f32),
     /// From `-bound` to `bound`. A layer's tensors have different streams of draws.
@@ -37,6 +39,23 @@ pub(crate) enum Init {
         bound: f32,
         stream: usize,
     },
+    Custom(Sampler),
+}
+
+/// Makes all values of a tensor from the key of the model's weights.
+#[derive(Clone)]
+pub(crate) struct Sampler(Arc<dyn Fn(Key) -> Vec<f32> + Send + Sync>);
+
+impl std::fmt::Debug for Sampler {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Sampler")
+    }
+}
+
+impl Init {
+    pub(crate) fn custom(values: impl Fn(Key) -> Vec<f32> + Send + Sync + 'static) -> Self {
+        Self::Custom(Sampler(Arc::new(values)))
+    }
 }
 
 impl TensorSpec {
@@ -70,6 +89,7 @@ impl TensorSpec {
     pub(crate) fn initial_values(&self, key: Key) -> Vec<f32> {
         match self.init {
             Init::Constant(value) => vec![value; self.len()],
+            Init::Custom(Sampler(ref values)) => values(key),
             Init::Uniform { bound, stream } => {
                 let key = key.with_name(self.layer()).with(stream);
                 (0..self.len()).map(|index| bound * (2.0 * key.with(index).unit() - 1.0)).collect()

@@ -14,6 +14,7 @@ const FREE: Cost = Cost {
     arithmetic: 0.0,
     time: 0.0,
     scratch_bytes: 0,
+    largest_buffer: None,
     lasting_bytes: 0,
     setup_time: 0.0,
     overwrites: Some(0),

@@ -78,7 +78,7 @@ pub(crate) fn dry_run(
             Op::Layer(layer) => {
                 layer.dry_run(tape, &node.name, inputs, &call(samples, &shapes, id, node, false))
             }
-            Op::Norm(_) => tape.batch_norm(&node.name, inputs.remove(0), true),
+            Op::Norm(_) => tape.batch_norm(&node.name, inputs.remove(0)),
             Op::LeakyRelu(slope) => dry_run_activation(tape, &node.name, inputs.remove(0), *slope),
             Op::Loss(loss) => loss.dry_run(tape, inputs),
         })

@@ -25,7 +25,7 @@ pub(super) fn usable(limit: usize, largest_buffer: usize) -> usize {
 }
 
 /// Forward, backward, and the largest buffer of either.
-pub(super) fn point_mlp(topology: &Topology, patches: usize, points: usize) -> [usize; 3] {
+pub(crate) fn point_mlp(topology: &Topology, patches: usize, points: usize) -> [usize; 3] {
     let (all, last) = (topology.bias_count(), topology.layers[topology.layers.len() - 1].width);
     let back_rows = if topology.reduce == Reduce::Max { last } else { points };
     let [rows, back_rows] = [points, back_rows].map(|rows| group_patches(patches, rows) * rows);

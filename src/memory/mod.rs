@@ -4,7 +4,6 @@
 //! needs the [`CountingAllocator`]. `examples/gan_memory.rs` uses all three.
 
 pub(crate) mod convolution;
-mod fused;
 pub(crate) mod gemm;
 pub(crate) mod gpu;
 pub(crate) mod ledger;

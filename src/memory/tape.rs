@@ -72,31 +72,20 @@ struct Step {
     saved: Vec<Block>,
 }
 
-/// One pass over one chunk.
+/// One pass over a whole batch.
 pub(crate) struct Tape {
     pub(crate) ledger: Ledger,
     pub(crate) threads: usize,
     /// The names of the layers whose parameters get gradients start with this.
-    pub(crate) trained: &'static str,
-    /// `None` without autodiff.
-    steps: Option<Vec<Step>>,
+    trained: &'static str,
+    steps: Vec<Step>,
     /// The layer of the latest op, and what that layer's ops have saved since another's ran.
     latest: (String, usize),
 }
 
 impl Tape {
-    pub(crate) fn new(ledger: &Ledger, threads: usize, with_gradients: bool) -> Self {
-        Self {
-            ledger: ledger.clone(),
-            threads,
-            trained: "",
-            steps: with_gradients.then(Vec::new),
-            latest: Default::default(),
-        }
-    }
-
-    pub(crate) fn has_gradients(&self) -> bool {
-        self.steps.is_some()
+    pub(crate) fn new(ledger: &Ledger, threads: usize, trained: &'static str) -> Self {
+        Self { ledger: ledger.clone(), threads, trained, steps: Vec::new(), latest: Default::default() }
     }
 
     pub(crate) fn trains(&self, layer: &str) -> bool {
@@ -107,7 +96,7 @@ impl Tape {
         let Op { parameters, buffer_bytes, .. } = op;
         let op = if self.trains(layer) { op } else { Op { parameters: 0, ..op } };
         let tracked: Vec<_> = inputs.iter().filter_map(|input| Some((input.step?, input.bytes()))).collect();
-        let is_tracked = self.has_gradients() && (op.parameters > 0 || !tracked.is_empty());
+        let is_tracked = op.parameters > 0 || !tracked.is_empty();
         let kept_inputs = if is_tracked && op.saves_inputs { &inputs[..] } else { &[] };
         let mut saved: Vec<_> = kept_inputs.iter().map(|input| input.block.clone()).collect();
         let newly_saved = kept_inputs.iter().filter(|input| input.block.is_newly_saved());
@@ -140,16 +129,16 @@ impl Tape {
         self.ledger.touch(Kind::Scratch, op.forward_scratch);
 
         let shape = op.shape.clone();
-        let step = self.steps.as_mut().filter(|_| is_tracked).map(|steps| {
-            steps.push(Step { layer: layer.into(), op, inputs: tracked, saved });
-            steps.len() - 1
+        let step = is_tracked.then(|| {
+            self.steps.push(Step { layer: layer.into(), op, inputs: tracked, saved });
+            self.steps.len() - 1
         });
         Value { shape, block, step }
     }
 
     /// Returns the parameters' gradients.
     pub(crate) fn backward(self, root: Value) -> Vec<Block> {
-        let (ledger, mut steps) = (self.ledger, self.steps.unwrap_or_default());
+        let (ledger, mut steps) = (self.ledger, self.steps);
         let (mut gradients, mut of_parameters) = (vec![None; steps.len()], Vec::new());
         if let Some(step) = root.step {
             gradients[step] = Some(ledger.hold(Kind::Activations, root.bytes()));

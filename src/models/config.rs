@@ -44,14 +44,13 @@ impl ModelConfig {
             architecture: architecture.into(),
             definition,
         };
-        if let Some(graph) = config.definition.graph() {
-            config.check_prefixes(&graph.tensors.iter().map(|spec| &*spec.name).collect::<Vec<_>>())?;
-        }
+        config.check_prefixes()?;
         Ok(config)
     }
 
     /// Refuses a prefix that none of the model's tensors has.
-    fn check_prefixes(&self, names: &[&str]) -> Result<()> {
+    fn check_prefixes(&self) -> Result<()> {
+        let names: Vec<_> = self.definition.graph().tensors.iter().map(|spec| &*spec.name).collect();
         for (key, prefixes) in [("model.freeze", &self.freeze), ("model.reset", &self.reset)] {
             if let Some(prefix) =
                 prefixes.iter().find(|prefix| !names.iter().any(|name| name.starts_with(*prefix)))
@@ -68,13 +67,9 @@ impl ModelConfig {
         Ok(())
     }
 
-    pub(crate) fn is_frozen(&self, name: &str) -> bool {
-        starts_with_any(name, &self.freeze)
-    }
-
     /// Refuses a model in which an objective has nothing to train.
     pub(crate) fn check_trainable(&self) -> Result<()> {
-        let Some(graph) = self.definition.graph() else { return Ok(()) };
+        let graph = self.definition.graph();
         for Objective { parameters, .. } in self.architecture.objectives() {
             let mut tensors =
                 graph.nodes.iter().flat_map(|node| &node.tensors).map(|&tensor| &graph.tensors[tensor]);
@@ -139,9 +134,8 @@ impl ModelConfig {
 
     /// With the weights of `model.weights`, or else those of its `.pt2` or of `seed`. Only the part that is `needed`
     /// may be used.
-    pub(crate) fn build(&self, seed: u64, needed: Part, device: &Device) -> Result<Box<dyn Model>> {
+    pub(crate) fn build(&self, seed: u64, needed: Part, device: &Device) -> Result<Model> {
         let mut model = self.definition.build(self.architecture.objectives(), seed, device);
-        self.check_prefixes(&model.tensors().iter().map(|(entry, _)| &*entry.name).collect::<Vec<_>>())?;
         if self.has_initial_values() && self.graph().is_some() {
             let files = self.exported_files();
             if files.is_empty() {
@@ -149,10 +143,10 @@ impl ModelConfig {
                     "model.file: the initial weights come from the model's .pt2; name it".into(),
                 ));
             }
-            files.iter().try_for_each(|(file, prefix)| stored::load_exported(&mut *model, file, prefix))?;
+            files.iter().try_for_each(|(file, prefix)| stored::load_exported(&mut model, file, prefix))?;
         }
         if let Some(path) = &self.weights {
-            stored::load_except(&mut *model, path, needed, &self.reset)?;
+            stored::load_except(&mut model, path, needed, &self.reset)?;
         }
         Ok(model)
     }

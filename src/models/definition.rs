@@ -5,55 +5,35 @@ use std::sync::Arc;
 use burn::tensor::Device;
 
 use super::config::starts_with_any;
-use super::graph_model::GraphModel;
 use super::{Model, Objective, Part, Work};
 use crate::config::Choice;
 use crate::data::DryBatch;
-use crate::formats::onnx::Graph as OnnxGraph;
-use crate::graph::onnx::OnnxValue;
 use crate::graph::{Graph, slices_of};
 use crate::memory::gemm;
 use crate::memory::ledger::{LayerUse, Ledger};
 use crate::memory::tape::Value;
-use crate::schedule::plan::{Plan, Strategy};
-use crate::schedule::replay::{DryFlow, DryPass};
+use crate::schedule::plan::{Boundaries, Plan, Storage, Strategy};
 use crate::schedule::{Estimate, Schedule, Scheduler, Setting, Target};
 use crate::size::FLOAT;
 
-pub(crate) enum Definition {
-    Graph(Scheduler),
-    HandWritten(Box<dyn HandWritten>),
-}
-
-/// A Burn module that steps through `leanburn::chunk`, and so has to say by hand what a graph would show.
-pub(crate) trait HandWritten: Send + Sync {
-    fn build(&self, seed: u64, device: &Device) -> Box<dyn Model>;
-
-    fn norm_calls(&self) -> usize;
-
-    /// The operations of a step that replays its batch for each norm, over those of a single pass.
-    fn replayed_arithmetic(&self, sample_shape: &[usize]) -> f64;
-
-    /// Adds the part in eval mode to an ONNX graph, and returns its output.
-    fn onnx(&self, part: Part, graph: &mut OnnxGraph, input: OnnxValue) -> OnnxValue;
-
-    /// What one pass over the largest chunk does to memory: to the loss, or to the part's output.
-    fn dry_run(&self, pass: &mut DryPass, work: Work, batch: &DryBatch) -> DryFlow;
+pub(crate) struct Definition {
+    pub(crate) scheduler: Scheduler,
 }
 
 impl From<Graph> for Definition {
     fn from(graph: Graph) -> Self {
-        Self::Graph(Scheduler::new(graph))
+        Self { scheduler: Scheduler::new(graph) }
     }
 }
 
 impl Objective {
     /// One for each of its losses.
-    pub(crate) fn targets(&self, graph: &Graph) -> impl Iterator<Item = Target> {
-        let target = |(index, name): (usize, &&str)| Target {
+    pub(crate) fn targets(&self, graph: &Graph, storage: Storage) -> impl Iterator<Item = Target> {
+        let target = move |(index, name): (usize, &&str)| Target {
             loss: graph.loss(name),
             trained: self.parameters,
             follows_another: index > 0,
+            shares_outputs: storage.rule == Boundaries::Keep,
         };
         self.losses.iter().enumerate().map(target)
     }
@@ -66,47 +46,32 @@ impl From<Arc<Graph>> for Definition {
 }
 
 impl Definition {
-    /// A graph computes no gradient for the parameters whose names start with one of these.
+    /// It then computes no gradient for the parameters whose names start with one of these.
     pub(super) fn freezing(self, prefixes: &[String]) -> Self {
-        let (Self::Graph(scheduler), [_, ..]) = (&self, prefixes) else { return self };
-        let mut graph = Graph::clone(&scheduler.graph);
+        let mut graph = Arc::unwrap_or_clone(self.scheduler.graph);
         graph.tensors.iter_mut().for_each(|spec| spec.is_frozen |= starts_with_any(&spec.name, prefixes));
         graph.into()
     }
 
-    pub(crate) fn graph(&self) -> Option<&Graph> {
-        if let Self::Graph(scheduler) = self { Some(&scheduler.graph) } else { None }
+    pub(crate) fn graph(&self) -> &Graph {
+        &self.scheduler.graph
     }
 
-    pub(super) fn build(
-        &self,
-        objectives: &'static [Objective],
-        seed: u64,
-        device: &Device,
-    ) -> Box<dyn Model> {
-        match self {
-            Self::Graph(scheduler) => {
-                gemm::keep_matmuls_on_their_threads();
-                Box::new(GraphModel::new(scheduler.graph.clone(), objectives, seed, device))
-            }
-            Self::HandWritten(model) => model.build(seed, device),
+    pub(super) fn build(&self, objectives: &'static [Objective], seed: u64, device: &Device) -> Model {
+        if self.graph().has_tiled_matmuls() {
+            gemm::keep_matmuls_on_their_threads();
         }
+        Model::new(self.scheduler.graph.clone(), objectives, seed, device)
     }
 
     /// What a chunk counts in one sample.
     pub(crate) fn slices(&self, sample_shape: &[usize]) -> usize {
-        match self {
-            Self::Graph(scheduler) => scheduler.slices(sample_shape),
-            Self::HandWritten(_) => 1,
-        }
+        self.scheduler.slices(sample_shape)
     }
 
-    /// The graph's scheduler, unless a training step runs without it. Ranks cannot share Burn's own BatchNorm.
+    /// `None` if a training step runs without it. Ranks cannot share Burn's own BatchNorm.
     pub(crate) fn scheduler(&self, strategy: Strategy, is_alone: bool) -> Option<&Scheduler> {
-        match self {
-            Self::Graph(scheduler) if strategy != Strategy::Plain || !is_alone => Some(scheduler),
-            _ => None,
-        }
+        (strategy != Strategy::Plain || !is_alone).then_some(&self.scheduler)
     }
 
     /// Those of an objective's losses, or none.
@@ -120,22 +85,14 @@ impl Definition {
             return Vec::new();
         };
         objective
-            .targets(&scheduler.graph)
+            .targets(&scheduler.graph, plan.storage)
             .map(|target| scheduler.training(target, setting, plan.storage))
             .collect()
     }
 
     /// Enters one chunk in eval mode, to the part's output or to the `loss`. Returns that value.
     pub(crate) fn dry_run_evaluation(&self, plan: &Plan, work: Work, loss: &str, batch: &DryBatch) -> Value {
-        let scheduler = match self {
-            Self::Graph(scheduler) => scheduler,
-            Self::HandWritten(model) => {
-                let (Ok(output) | Err(output)) =
-                    model.dry_run(&mut DryPass::new(batch.ledger, plan, false), work, batch);
-                return output;
-            }
-        };
-        let graph = &scheduler.graph;
+        let (scheduler, graph) = (&self.scheduler, self.graph());
         let end = if let Work::Infer(part) = work { graph.output(part.name()) } else { graph.loss(loss) };
         let setting = Setting {
             shapes: batch.shapes,
@@ -163,7 +120,7 @@ impl Definition {
     pub(crate) fn layers(&self, part: Part, shapes: &[Vec<usize>]) -> (Vec<LayerUse>, Vec<usize>) {
         let (ledger, slices) = (Ledger::new("", false), self.slices(&shapes[0]));
         let split = crate::chunk::Split::new(1, slices, slices, true);
-        let batch = DryBatch { ledger: &ledger, shapes, split, filling: 0, kept: None };
+        let batch = DryBatch { ledger: &ledger, shapes, split, filling: 0 };
         let output =
             self.dry_run_evaluation(&Plan::lean(Strategy::Plain, slices, 1), Work::Infer(part), "", &batch);
         (ledger.forecast().layers, output.shape[1..].into())

@@ -113,7 +113,7 @@ impl Architecture for Gan {
         self.picture().is_some()
     }
 
-    fn preview(&self, model: &dyn Model, batch: Batch, _: &Preparation) -> Result<Preview> {
+    fn preview(&self, model: &Model, batch: Batch, _: &Preparation) -> Result<Preview> {
         samples::preview(self, self.picture().expect("it has a preview"), model, &batch)
     }
 

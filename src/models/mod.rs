@@ -7,8 +7,8 @@ mod config;
 mod dcgan;
 mod definition;
 mod gan;
-mod graph_model;
 mod matching;
+mod model;
 mod module_configs;
 mod modules;
 mod onnx;
@@ -28,14 +28,9 @@ mod tests;
 mod unet;
 mod voxel_block;
 
-use std::collections::HashMap;
-use std::ops::Range;
-
-use burn::module::ParamId;
-use burn::tensor::Tensor;
 pub(crate) use config::ModelConfig;
 pub(crate) use definition::Definition;
-use definition::HandWritten;
+pub(crate) use model::{Model, Step, Update};
 pub use module_configs::{DcganConfig, PpfFoldNetConfig, PvcnnConfig, VoxelBlockConfig};
 pub use modules::{Dcgan, Pvcnn, VoxelBlock};
 pub(crate) use onnx::onnx_graph;
@@ -43,21 +38,15 @@ pub(crate) use outputs::{Output, for_each_output, piece_bytes};
 pub use ported::load_pytorch;
 pub use ppf_foldnet::PpfFoldNet;
 pub(crate) use previews::slices::section_of;
-use state::State;
 pub(crate) use supervised::Supervised;
 pub(crate) use tally::Tally;
 
-use crate::chunk::Outcome;
 use crate::config::{Choice, Settings};
 use crate::data::{Batch, DryBatch, Preparation, Schema};
 use crate::error::Result;
 use crate::formats::pt2::Program;
-use crate::graph::{BatchStatistics, NodeId};
-use crate::random::Key;
-use crate::schedule::Schedule;
 use crate::schedule::plan::{Plan, Strategy};
 use crate::schedule::planner::CostModel;
-use crate::schedule::spill::SpillFile;
 
 /// A model's line in the zoo.
 #[derive(Clone, Copy)]
@@ -177,7 +166,7 @@ pub(crate) trait Architecture: Send + Sync {
     }
 
     /// `batch` is one that is never trained on.
-    fn preview(&self, model: &dyn Model, batch: Batch, preparation: &Preparation) -> Result<Preview>;
+    fn preview(&self, model: &Model, batch: Batch, preparation: &Preparation) -> Result<Preview>;
 
     /// What [`preview`](Self::preview) does to memory.
     fn dry_run_preview(&self, definition: &Definition, plan: &Plan, batch: DryBatch);
@@ -191,44 +180,6 @@ pub(crate) struct Preview {
     pub(crate) picture: Vec<u8>,
     /// Whether each save leaves a copy too, for a model that is judged by eye.
     pub(crate) is_kept: bool,
-}
-
-/// How to differentiate one objective of a step.
-pub(crate) struct Step<'a> {
-    /// Its place among the architecture's.
-    pub(crate) objective: usize,
-    pub(crate) strategy: Strategy,
-    /// Of dropout's masks. All objectives of a step share it, since they may run the same node again.
-    pub(crate) dropout: Key,
-    /// One for each loss, or none where the strategy or the model needs none.
-    pub(crate) schedules: &'a [Schedule],
-    pub(crate) spill: Option<&'a SpillFile>,
-    /// Of the norms that the step's earlier objectives have run.
-    pub(crate) statistics: &'a mut HashMap<NodeId, BatchStatistics>,
-}
-
-/// What an objective has found. The model is still unchanged.
-pub(crate) struct Update {
-    pub(crate) outcome: Outcome,
-    /// New values for tensors that are not trained, besides those that the outcome updates.
-    pub(crate) buffers: HashMap<ParamId, Tensor<1>>,
-}
-
-pub(crate) trait Model: State + Send {
-    /// On the whole batch.
-    fn differentiate(&self, batch: &mut Batch, step: Step) -> Result<Update>;
-
-    /// The first objective's loss in eval mode, and how many terms it is the mean of.
-    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)>;
-
-    /// In eval mode: `[samples, values of an output]`, for one chunk.
-    fn infer(
-        &self,
-        part: Part,
-        batch: &mut Batch,
-        chunk: Range<usize>,
-        strategy: Strategy,
-    ) -> Result<Tensor<2>>;
 }
 
 /// The place of the first of the highest scores.

@@ -7,7 +7,7 @@ use burn::tensor::{Device, Distribution, Tensor};
 use serde::Serialize;
 
 use super::modules::Network;
-use super::{Dcgan, PpfFoldNet, Pvcnn, VoxelBlock, dcgan, ppf_foldnet, pvcnn, voxel_block};
+use super::{Dcgan, Model, PpfFoldNet, Pvcnn, VoxelBlock, dcgan, ppf_foldnet, pvcnn, voxel_block};
 use crate::config::Settings;
 use crate::error::Result;
 
@@ -37,7 +37,7 @@ impl VoxelBlockConfig {
     /// If a size is out of its range.
     pub fn init(&self, device: &Device) -> VoxelBlock {
         let (architecture, seed) = checked(self, voxel_block::Config::read, device);
-        VoxelBlock { network: Network::new(&architecture, seed, device) }
+        VoxelBlock { network: Network::holding(&Model::of(&architecture, seed, device), device) }
     }
 }
 
@@ -63,7 +63,7 @@ impl DcganConfig {
     /// If a size is out of its range.
     pub fn init(&self, device: &Device) -> Dcgan {
         let (architecture, seed) = checked(self, dcgan::read, device);
-        Dcgan { network: Network::new(&architecture, seed, device) }
+        Dcgan { network: Network::holding(&Model::of(&architecture, seed, device), device) }
     }
 }
 
@@ -91,7 +91,7 @@ impl PvcnnConfig {
     /// If a size is out of its range, or a feature is unknown.
     pub fn init(&self, device: &Device) -> Pvcnn {
         let (architecture, seed) = checked(self, pvcnn::Config::read, device);
-        Pvcnn { network: Network::new(&architecture, seed, device) }
+        Pvcnn { network: Network::holding(&Model::of(&architecture, seed, device), device) }
     }
 }
 
@@ -123,6 +123,6 @@ impl PpfFoldNetConfig {
     /// If a size is out of its range.
     pub fn init(&self, device: &Device) -> PpfFoldNet {
         let (config, seed) = checked(self, ppf_foldnet::Config::read, device);
-        PpfFoldNet::new(&config, seed, device)
+        PpfFoldNet::holding(&config, &Model::of(&config, seed, device), device)
     }
 }

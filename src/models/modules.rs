@@ -7,9 +7,8 @@ use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
 use super::gan::{DISCRIMINATOR, GENERATOR};
-use super::graph_model::GraphModel;
-use super::state::{self, Layout, State};
-use super::{Architecture, Definition, Part, dcgan, pvcnn, stored, voxel_block};
+use super::state::{self, State};
+use super::{Architecture, Model, Part, dcgan, pvcnn, stored, voxel_block};
 use crate::chunk::{BatchNorm, Flow, Pass};
 use crate::config::{Choice, Settings};
 use crate::error::Result;
@@ -213,24 +212,14 @@ impl Network {
         read: fn(&mut Settings) -> Result<A>,
     ) -> Result<Self> {
         let architecture = read(&mut stored::carried_settings(path)?.unwrap_or_default())?;
-        let mut model = Self::model(&architecture, 0, device);
-        stored::load(&mut model.1, path, Part::Whole)?;
-        Ok(Self::holding(model, device))
-    }
-
-    pub(super) fn new(architecture: &dyn Architecture, seed: u64, device: &Device) -> Self {
-        Self::holding(Self::model(architecture, seed, device), device)
-    }
-
-    fn model(architecture: &dyn Architecture, seed: u64, device: &Device) -> (Arc<Graph>, GraphModel) {
-        let Definition::Graph(scheduler) = architecture.definition() else {
-            unreachable!("these models are graphs")
-        };
-        (scheduler.graph.clone(), GraphModel::new(scheduler.graph, architecture.objectives(), seed, device))
+        let mut model = Model::of(&architecture, 0, device);
+        stored::load(&mut model, path, Part::Whole)?;
+        Ok(Self::holding(&model, device))
     }
 
     /// With the model's values.
-    fn holding((graph, model): (Arc<Graph>, GraphModel), device: &Device) -> Self {
+    pub(super) fn holding(model: &Model, device: &Device) -> Self {
+        let graph = model.graph().clone();
         let (mut units, mut first) = (Vec::<Unit>::new(), 0);
         for layer in graph.tensors.chunk_by(|a, b| a.layer() == b.layer()) {
             let node = graph.nodes.iter().find(|node| node.tensors.first() == Some(&first));
@@ -243,11 +232,7 @@ impl Network {
             }
             first += layer.len();
         }
-        let mut values = model.tensors().into_iter().map(|(_, tensor)| tensor);
-        let unnamed = |_: &[String], _: &str| (String::new(), Layout::Same);
-        state::edited(&Self { units, graph }, &unnamed, &mut |_, _| {
-            values.next().expect("one for each of the graph's")
-        })
+        state::filled(&Self { units, graph }, &mut model.tensors().into_iter().map(|(_, tensor)| tensor))
     }
 
     /// Flat, in the graph's order.

@@ -1,10 +1,10 @@
 //! A model's part as an ONNX graph, from an input to an output that are laid out as `infer` has them.
 
-use super::{Definition, ModelConfig, Part, Work};
+use super::{ModelConfig, Part, Work};
 use crate::config::Choice;
 use crate::data::{Axis, Layout};
 use crate::formats::onnx::{Dim, Graph as OnnxGraph, Name};
-use crate::graph::onnx::{OnnxValue, add_nodes, channels_first, channels_last};
+use crate::graph::onnx::{add_nodes, channels_first, channels_last};
 use crate::graph::{Graph, NodeId};
 
 const INPUT: &str = "input";
@@ -27,31 +27,22 @@ pub(crate) fn onnx_graph(model: &ModelConfig, part: Part, layout: Layout) -> Onn
             if layout.moves_channels(axes) { value.into() } else { by(onnx, value, axes) }
         };
     let input = moved(&mut onnx, INPUT, axes.len(), channels_first);
-    let (output, output_axes) = match &*model.definition {
-        Definition::Graph(scheduler) => {
-            let (graph, end) = (&scheduler.graph, scheduler.graph.output(part.name()));
-            // Of a list of points, only the graph shows which axis may have any length.
-            for axis in (0..axes.len()).filter(|_| example.len() == 2 && schema.rule.is_some()) {
-                let mut longer = example.clone();
-                longer[axis] *= 2;
-                if graph.try_shapes(end, &[longer]).is_ok() {
-                    axes[axis] = Dim::Named("points");
-                    break;
-                }
-            }
-            let (output, takes_other_sizes) = add_nodes(graph, end, &mut onnx, &input, example);
-            if !takes_other_sizes {
-                axes = example.iter().copied().map(Dim::Fixed).collect();
-            }
-            (output, output_axes(graph, end, example, &mut axes))
+    let graph = model.definition.graph();
+    let end = graph.output(part.name());
+    // Of a list of points, only the graph shows which axis may have any length.
+    for axis in (0..axes.len()).filter(|_| example.len() == 2 && schema.rule.is_some()) {
+        let mut longer = example.clone();
+        longer[axis] *= 2;
+        if graph.try_shapes(end, &[longer]).is_ok() {
+            axes[axis] = Dim::Named("points");
+            break;
         }
-        Definition::HandWritten(model) => {
-            let (channels, space) = (example[axes.len() - 1], axes[..axes.len() - 1].into());
-            let OnnxValue { name, channels, space } =
-                model.onnx(part, &mut onnx, OnnxValue { name: input, channels, space });
-            (name, [space, vec![Dim::Fixed(channels)]].concat())
-        }
-    };
+    }
+    let (output, takes_other_sizes) = add_nodes(graph, end, &mut onnx, &input, example);
+    if !takes_other_sizes {
+        axes = example.iter().copied().map(Dim::Fixed).collect();
+    }
+    let output_axes = output_axes(graph, end, example, &mut axes);
     let output = moved(&mut onnx, &output, output_axes.len(), channels_last);
     let dims = |axes: &[Dim]| [vec![Dim::Named("batch")], layout.outer(axes)].concat();
     onnx.input(INPUT, &dims(&axes));

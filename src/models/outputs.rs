@@ -72,7 +72,7 @@ impl Output<'_> {
 
 /// Runs the whole model in eval mode, and hands `take` all its outputs in order. `shape` is that of one sample's.
 pub(crate) fn for_each_output(
-    model: &dyn Model,
+    model: &Model,
     batch: &mut Batch,
     strategy: Strategy,
     shape: &[usize],

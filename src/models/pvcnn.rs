@@ -141,7 +141,7 @@ impl Architecture for Config {
         CostModel::convolutional(4, 0.3)
     }
 
-    fn preview(&self, model: &dyn Model, batch: Batch, _: &Preparation) -> Result<Preview> {
+    fn preview(&self, model: &Model, batch: Batch, _: &Preparation) -> Result<Preview> {
         blocks::preview(&self.vocabulary.classes, model, batch)
     }
 

@@ -9,21 +9,14 @@ pub(crate) enum Layout {
     Same,
     /// Burn's `[inputs, outputs]` as `[outputs, inputs]`.
     Linear,
-    /// Burn's `[inputs, outputs]` as a `Conv1d`'s `[outputs, inputs, 1]`.
-    Pointwise,
     /// One axis as this shape, in the same order.
     Flat(Vec<usize>),
     /// One float as an integer with no axes.
     Counter,
 }
 
-/// A module that maps to a PyTorch state dictionary.
-pub(crate) trait StateDict: Module {
-    /// PyTorch's name and layout for the tensor at this path of fields.
-    fn pytorch_name(&self, path: &[String]) -> (String, Layout);
-}
-
-/// As [`StateDict::pytorch_name`], given also the kind of layer that holds the tensor, such as `Struct:Linear`.
+/// PyTorch's name and layout for the tensor at a path of fields, given the kind of layer that holds it, such as
+/// `Struct:Linear`.
 type Namer<'a> = &'a dyn Fn(&[String], &str) -> (String, Layout);
 
 /// One parameter or buffer.
@@ -51,7 +44,6 @@ impl StateEntry {
             Layout::Flat(shape) => shape.clone(),
             Layout::Same => self.shape.clone(),
             Layout::Linear => vec![self.shape[1], self.shape[0]],
-            Layout::Pointwise => vec![self.shape[1], self.shape[0], 1],
             Layout::Counter => Vec::new(),
         }
     }
@@ -78,16 +70,6 @@ pub(crate) fn edited_on_host(tensor: Tensor<1>, change: impl FnOnce(&mut [f32]))
     Tensor::from_data(TensorData::new(values, shape), &device)
 }
 
-impl<M: StateDict> State for M {
-    fn tensors(&self) -> Vec<(StateEntry, Tensor<1>)> {
-        tensors(self, &|path, _| self.pytorch_name(path))
-    }
-
-    fn replace(&mut self, change: Change) {
-        *self = edited(self, &|path, _| self.pytorch_name(path), change);
-    }
-}
-
 pub(super) fn tensors(module: &impl Module, namer: Namer) -> Vec<(StateEntry, Tensor<1>)> {
     let mut found = Vec::new();
     module.visit(&mut Walk { namer, path: Vec::new(), layer: String::new(), action: &mut found });
@@ -96,6 +78,12 @@ pub(super) fn tensors(module: &impl Module, namer: Namer) -> Vec<(StateEntry, Te
 
 pub(super) fn edited<M: Module>(module: &M, namer: Namer, change: Change) -> M {
     module.clone().map(&mut Walk { namer, path: Vec::new(), layer: String::new(), action: change })
+}
+
+/// The `module` with the next of these flat `tensors` in the place of each of its own.
+pub(super) fn filled<M: Module>(module: &M, tensors: &mut impl Iterator<Item = Tensor<1>>) -> M {
+    let unnamed = |_: &[String], _: &str| (String::new(), Layout::Same);
+    edited(module, &unnamed, &mut |_, _| tensors.next().expect("there is one for each"))
 }
 
 struct Walk<'a, Action> {

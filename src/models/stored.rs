@@ -62,8 +62,7 @@ impl StateEntry {
 
     /// Where in our order each element of the file's order lies.
     fn order_in(&self, dialect: Dialect) -> impl Iterator<Item = usize> + use<> {
-        let is_transposed =
-            matches!(self.layout, Layout::Linear | Layout::Pointwise) != self.is_turned(dialect);
+        let is_transposed = (self.layout == Layout::Linear) != self.is_turned(dialect);
         let columns = if is_transposed { self.shape_in(dialect)[0] } else { 1 };
         let rows = self.len() / columns;
         (0..columns).flat_map(move |column| (0..rows).map(move |row| row * columns + column))

@@ -208,7 +208,7 @@ impl Architecture for Supervised {
         self.example.len() > 2 && has_target && (is_dense || self.is_classifier())
     }
 
-    fn preview(&self, model: &dyn Model, batch: Batch, preparation: &Preparation) -> Result<Preview> {
+    fn preview(&self, model: &Model, batch: Batch, preparation: &Preparation) -> Result<Preview> {
         let output = self.output_shape(&batch.shapes()[0]);
         match preparation {
             Preparation::Supervised(data) if self.is_classifier() => {

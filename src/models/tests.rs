@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::state::values;
+use super::state::{State, values};
 use super::*;
 use crate::data::Synthetic;
 use crate::formats::weights::Note;
@@ -66,7 +66,7 @@ struct Trace {
     statistics: Vec<f32>,
 }
 
-fn flat(model: &dyn Model, is_trained: bool) -> Vec<f32> {
+fn flat(model: &Model, is_trained: bool) -> Vec<f32> {
     let chosen =
         model.tensors().into_iter().filter(|(entry, _)| entry.is_trained == is_trained && entry.len() > 1);
     chosen.flat_map(|(_, tensor)| values(tensor)).collect()
@@ -78,10 +78,10 @@ fn train(config: &RunConfig, shape: &[usize], plan: Plan, steps: usize) -> Trace
             Session::open(config, config.source(Some(shape), Work::Train).unwrap(), plan).unwrap();
         let (mut trace, start) = (Trace::default(), flat(session.model(), true));
         for step in 1..=steps {
-            let stepped = session.step(step, &mut |model, outcome| {
+            let stepped = session.step(step, &mut |model, update| {
                 let entries = model.tensors().into_iter().filter(|(entry, _)| step == 1 && entry.is_trained);
                 trace.gradients.extend(entries.filter_map(|(entry, _)| {
-                    Some((entry.name, outcome.gradients.of(entry.id)?.values().to_vec()))
+                    Some((entry.name, update.gradients.of(entry.id)?.values().to_vec()))
                 }));
                 Ok(())
             });
@@ -210,12 +210,11 @@ fn strategies_agree_in_eval_mode_and_weights_survive_a_file() {
             let shapes = schema.shapes(&shape[1..], Default::default()).unwrap_or(schema.smallest_shapes());
             let source = Synthetic::new(&schema, shapes, shape[0], 0);
             let mut batch = Batch::begun(&source, shape[0], all / shape[0], &plan, &config.device());
-            let mut infer = |model: &dyn Model, strategy| {
-                values(model.infer(part, &mut batch, 0..all, strategy).unwrap())
-            };
+            let mut infer =
+                |model: &Model, strategy| values(model.infer(part, &mut batch, 0..all, strategy).unwrap());
             let fused = infer(session.model(), Strategy::Fused);
-            assert_eq!(infer(&*loaded, Strategy::Fused), fused);
-            assert_close(&fused, &infer(&*loaded, Strategy::Plain), 1e-5, part.name());
+            assert_eq!(infer(&loaded, Strategy::Fused), fused);
+            assert_close(&fused, &infer(&loaded, Strategy::Plain), 1e-5, part.name());
         }
     }
 }

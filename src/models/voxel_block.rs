@@ -114,7 +114,7 @@ impl Architecture for Config {
         CostModel::convolutional(preferred_chunk, self.kernel as f64)
     }
 
-    fn preview(&self, model: &dyn Model, batch: Batch, preparation: &Preparation) -> Result<Preview> {
+    fn preview(&self, model: &Model, batch: Batch, preparation: &Preparation) -> Result<Preview> {
         grids::preview(model, batch, preparation)
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::program::{ChainPass, Program, Step, StepId, Task};
+use super::program::{ChainPass, Program, Sharing, Step, StepId, Task};
 use crate::chunk::Split;
 use crate::graph::{Add, Call, Cost, Direction, Extent, NodeId, Reach};
 use crate::size::{FLOAT, resident};
@@ -94,6 +94,10 @@ impl Program {
                 time: kernels.serial_sweep_time(len * if kernels.is_on_gpu { 300 } else { 8 }),
                 ..Cost::default()
             },
+            // It is counted all the same, so that a step's arithmetic shows only what its placement repeats.
+            Task::Layer(direction) if self.steps[id].sharing == Some(Sharing::Takes) => {
+                Cost { arithmetic: of_layer(direction).arithmetic, ..Cost::default() }
+            }
             Task::Layer(direction) => match self.computes(id, slices).len() {
                 computed if computed == slices.len() => of_layer(direction),
                 computed => copied(of_layer(direction), samples * computed * self.slice_bytes(id)),
@@ -104,6 +108,21 @@ impl Program {
             Task::ReadTotal(_) => Cost { time: kernels.sweep_time(3 * len), ..Cost::default() },
             Task::Norm(work) => work.cost(shape, kernels),
             Task::Loss => self.loss().cost(&self.call(id, samples, slices)),
+            Task::GatherForLoss => {
+                let (whole, share) = (
+                    self.loss().cost(&self.call(id, self.samples, slices)),
+                    samples as f64 / self.samples as f64,
+                );
+                // The total is freed while the loss is taken.
+                let scratch_bytes =
+                    whole.scratch_bytes.saturating_sub(self.samples * len / samples * size_of::<f64>());
+                Cost {
+                    arithmetic: whole.arithmetic * share,
+                    time: whole.time * share,
+                    scratch_bytes,
+                    ..whole
+                }
+            }
             Task::AddGradients => Add::cost_of(len, kernels),
             Task::Chain(chain, pass) => self.chains[chain].cost(
                 (pass == ChainPass::Backward).then_some(&self.tracked[chain]),

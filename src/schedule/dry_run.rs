@@ -14,7 +14,7 @@ use super::window::Window;
 use crate::chunk::Split;
 use crate::graph::{Cost, Direction};
 use crate::ops::conv::WeightGradient;
-use crate::size::{LARGE_BLOCK, resident};
+use crate::size::{LARGE_BLOCK, page_size, resident};
 
 /// The costs of one program's calls, by step, samples and slices. Many stages make the same.
 #[derive(Default)]
@@ -111,6 +111,12 @@ impl<'a> DryRun<'a> {
             lingers: !program.kernels.is_on_gpu && sizes[0] < LARGE_BLOCK,
             bytes: rows * row + rows.div_ceil(piece_rows) * overhead,
         }
+    }
+
+    /// The most in a stage of the outputs that it shares with another loss.
+    pub(super) fn shared_bytes(&self, stage: usize) -> usize {
+        let (bytes, steps) = self.schedule.program.shared(stage);
+        bytes + steps * self.split.own().len().div_ceil(self.chunk) * (PER_PIECE + page_size())
     }
 
     /// What a kept boundary holds throughout a stage that neither writes it nor reads it last.

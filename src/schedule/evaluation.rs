@@ -3,13 +3,12 @@
 //! Whole samples go through it in one stage. A slab would need the whole network's reach as its halo, so with slabs
 //! the smallest boundaries are kept. Unless a norm ties the samples together, one sample at a time goes through the stages.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
-use super::executor::{Executor, Load, Paused, StepState};
+use super::executor::{Executor, Load, Paused, Shared, StepState};
 use super::placement::Hold;
 use super::plan::Storage;
 use super::program::{Program, StepId};
@@ -17,7 +16,7 @@ use super::scheduler::draft;
 use super::{Schedule, Setting};
 use crate::chunk::Split;
 use crate::error::Result;
-use crate::graph::{BatchStatistics, Graph, NodeId, Op};
+use crate::graph::{Graph, NodeId, Op};
 use crate::memory::ledger::{Block, Kind, Ledger};
 
 /// Of the limits on a kept boundary's size that are tried, each is at least so many times the last.
@@ -34,8 +33,8 @@ pub(crate) struct Evaluation {
 /// What a batch's earlier chunks have left for the next.
 #[derive(Default)]
 pub(crate) struct Progress {
-    /// Of the norms that have no running statistics.
-    statistics: HashMap<NodeId, BatchStatistics>,
+    /// With the statistics of the norms that have no running ones.
+    shared: Shared,
     paused: Paused,
 }
 
@@ -113,12 +112,12 @@ impl Evaluation {
         if first == self.group.own().start {
             *progress = Progress::default();
         }
-        let statistics = std::mem::take(&mut progress.statistics);
+        let shared = std::mem::take(&mut progress.shared);
         let (mut state, load) =
-            (StepState { statistics, ..StepState::new(tensors.into()) }, &mut self.loader(group, load));
+            (StepState { shared, ..StepState::new(tensors.into()) }, &mut self.loader(group, load));
         let executor = Executor::new(&self.schedule, &mut state, self.group, load, None);
         let output = executor.output(first..first + units.len(), &mut progress.paused);
-        progress.statistics = state.statistics;
+        progress.shared = state.shared;
         output
     }
 

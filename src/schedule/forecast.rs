@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::dry_run::{Costs, DryRun};
 use super::instructions::{Action, Schedule};
 use super::plan::Storage;
+use super::program::{Sharing, in_chains};
 use super::trace::Trace;
 use crate::chunk::Split;
 use crate::memory::ledger::{Kind, LayerUse, Ledger};
@@ -22,6 +23,8 @@ pub(crate) struct Estimate {
     /// Of pieces that are too small for pages of their own. The process keeps them once they are freed.
     pub(crate) lingering_bytes: usize,
     pub(crate) largest_buffer: usize,
+    /// Of the outputs that it leaves for a later loss.
+    pub(crate) left_bytes: usize,
     /// Both as in [`Cost`](crate::graph::Cost).
     pub(crate) time: f64,
     pub(crate) arithmetic: f64,
@@ -56,9 +59,11 @@ impl Schedule {
 
     pub(super) fn fit_with(&mut self, split: Split, storage: Storage, costs: &Costs) -> Estimate {
         let (run, threads) = (DryRun::new(self, split, costs), self.program.kernels.threads);
+        let leaves_outputs = self.program.steps.iter().any(|step| step.sharing == Some(Sharing::Leaves));
         let mut estimate = Estimate {
             lingering_bytes: run.lingering_bytes,
             file_bytes: self.file_bytes,
+            left_bytes: if leaves_outputs { run.shared_bytes(self.program.stages() - 1) } else { 0 },
             ..Estimate::default()
         };
         let mut caching = Vec::new();
@@ -101,6 +106,11 @@ impl Schedule {
         }
         self.caches_weights = caching;
         estimate
+    }
+
+    /// Whether an array of the batch is among its boundaries.
+    pub(crate) fn holds_data(&self) -> bool {
+        self.boundaries.iter().any(|boundary| self.program.is_data(boundary.value))
     }
 
     /// The highest of some `stages`, with no weights cached.
@@ -205,13 +215,11 @@ impl Schedule {
             let [_, most] = by_name.entry(&node.name).or_default();
             *most = bytes.max(*most);
         }
-        let fallbacks: HashSet<_> = program
-            .graph
-            .nodes
-            .iter()
-            .filter(|node| node.falls_back(program.kernels))
-            .map(|node| &*node.name)
-            .collect();
+        let mut fallbacks = HashSet::new();
+        for (node, is_in_chain) in program.graph.nodes.iter().zip(in_chains(&program.graph, &program.chains))
+        {
+            fallbacks.extend((!is_in_chain && node.falls_back(program.kernels)).then_some(&*node.name));
+        }
         let samples = split.locate(split.chunks().next().expect("a rank has a chunk")).0.len();
         for layer in program.source.layers(program.end, &program.shapes, samples) {
             let [saved_bytes, scratch_bytes] = by_name.get(&*layer.name).copied().unwrap_or_default();

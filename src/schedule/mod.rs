@@ -13,7 +13,6 @@
 //! | `executor`, `store`, `spill`, `totals` | Run that list. |
 //! | `evaluation` | The same in eval mode. |
 //! | `dry_run`, `trace`, `forecast` | Add up the same list's memory and time. |
-//! | `replay` | The dry run of a hand-written model, which has no such list. |
 //! | `scheduler` | Chooses the placement for a chunk and a room. |
 //! | `planner` | Chooses the chunk and the threads for a budget. |
 
@@ -30,7 +29,6 @@ mod placement;
 pub(crate) mod plan;
 pub(crate) mod planner;
 mod program;
-pub(crate) mod replay;
 mod scheduler;
 mod search;
 pub(crate) mod spill;
@@ -42,7 +40,7 @@ mod trace;
 mod window;
 
 pub(crate) use evaluation::{Evaluation, Progress};
-pub(crate) use executor::{Executor, StepState};
+pub(crate) use executor::{Executor, Shared, StepState};
 pub(crate) use forecast::{BoundaryUse, Estimate};
 pub(crate) use instructions::Schedule;
 pub(crate) use memo::Memo;

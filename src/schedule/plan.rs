@@ -155,7 +155,7 @@ pub(crate) struct Plan {
     /// Samples at a time, or their slices where the graph allows slabs; for `plain`, those of the batch.
     pub(crate) chunk: usize,
     pub(crate) threads: usize,
-    /// The first chunks' inputs are kept between the passes of a step. The others are made again.
+    /// Where the schedule cannot hold all inputs of a step, so many first chunks' are kept. The others are made again.
     pub(crate) kept_chunks: usize,
     /// The first data files are kept, prepared, between steps. The others are read again.
     pub(crate) cached_files: usize,
@@ -201,6 +201,7 @@ impl Plan {
             });
         }
         crate::system::image::settle();
+        crate::system::allocator::release_small_blocks();
         on_threads(self.threads, || {
             if self.strategy != Strategy::Fused {
                 crate::memory::gemm::settle_residue();

@@ -46,8 +46,8 @@ pub(crate) trait Job {
     /// What chunks count, in a whole batch or in one rank's share of it.
     fn units(&self) -> usize;
     fn cost_model(&self, strategy: Strategy) -> CostModel;
-    /// Whether a step goes over its batch again and again, so that keeping its inputs pays.
-    fn replays(&self) -> bool;
+    /// Whether the plan makes its inputs again and again, at such a cost that keeping some of them pays.
+    fn replays(&self, plan: &Plan) -> bool;
     fn cacheable_files(&self) -> usize;
     /// Of the RSS, or of a GPU's memory.
     fn peak_bytes(&self, plan: &Plan) -> usize;
@@ -208,7 +208,7 @@ impl Request {
             job.peak_bytes(&plan) <= budget.min(available / 2) && self.gpu_refusal(job, &plan, 2).is_none()
         };
         plan.cached_files = most(job.cacheable_files(), |cached_files| fits(Plan { cached_files, ..plan }));
-        if job.replays() && plan.strategy != Strategy::Plain {
+        if job.replays(&plan) && plan.strategy != Strategy::Plain {
             plan.kept_chunks =
                 most(job.units().div_ceil(plan.chunk), |kept_chunks| fits(Plan { kept_chunks, ..plan }));
         }
@@ -323,7 +323,12 @@ impl Request {
         fits: &dyn Fn(&Plan) -> bool,
     ) -> Option<Plan> {
         let (fixed, storages) = (self.fixed_chunk(job, strategy), self.storages(spill));
-        let largest = Plan::lean(strategy, fixed.unwrap_or(job.units()), self.most_threads());
+        // Once each thread has samples of its own, a larger chunk only takes more memory.
+        let most = match job.cost_model(strategy).is_by_sample {
+            true => job.units().min(self.preferred_chunk(job, strategy)),
+            false => job.units(),
+        };
+        let largest = Plan::lean(strategy, fixed.unwrap_or(most), self.most_threads());
         if self.memory.chunk.is_some()
             && self.memory.budget.is_none()
             && self.memory.boundaries == Boundaries::Auto
@@ -337,7 +342,7 @@ impl Request {
         if rule != Boundaries::Replay && job.peak_bytes(&preferred) <= limit && fits(&preferred) {
             return Some(preferred);
         }
-        let chunks = fixed.map_or_else(|| even_chunks(job.units(), scheduled.slices()), |chunk| vec![chunk]);
+        let chunks = fixed.map_or_else(|| even_chunks(most, scheduled.slices()), |chunk| vec![chunk]);
         let fastest_with = |threads| {
             let (mut found, mut to_beat) = (Vec::new(), f64::INFINITY);
             for &storage in storages.iter().rev() {
@@ -456,7 +461,7 @@ mod tests {
         fn cost_model(&self, _: Strategy) -> CostModel {
             CostModel { preferred_chunk: 64, overhead: 1.0, is_by_sample: true }
         }
-        fn replays(&self) -> bool {
+        fn replays(&self, _: &Plan) -> bool {
             true
         }
         fn cacheable_files(&self) -> usize {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Setting;
 use super::lowering::lower;
+use crate::chunk::Split;
 use crate::graph::{
     Activation, Direction, Graph, Kernels, Layer, Loss, Node, NodeId, NormWork, Op, PointChain, Reach,
 };
@@ -20,6 +21,16 @@ pub(crate) struct Target {
     pub(crate) trained: &'static str,
     /// Whether an earlier loss has left gradients that this one adds to.
     pub(crate) follows_another: bool,
+    /// Whether a convolution that two losses read runs only for the first, which leaves its output in memory. Both
+    /// must then keep every boundary, so that each step runs once.
+    pub(crate) shares_outputs: bool,
+}
+
+/// What a step does with an output that another loss reads too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sharing {
+    Leaves,
+    Takes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +39,10 @@ pub(super) enum Task {
     Layer(Direction),
     /// A layer's result that is a sum over each sample's slices. Each slab adds its share.
     AddToTotal(Direction),
-    /// Gives the finished sums of that step.
+    /// Collects the outputs of all samples for a loss that ties them together. As its stage ends, it takes that loss,
+    /// and its total becomes their gradient.
+    GatherForLoss,
+    /// Gives the finished total of that step.
     ReadTotal(StepId),
     Norm(NormWork),
     /// A pass of the chain at this place in [`Program::chains`].
@@ -88,6 +102,7 @@ pub(super) struct Step {
     pub(super) reach: Reach,
     /// The first in which it can run.
     pub(super) stage: usize,
+    pub(super) sharing: Option<Sharing>,
 }
 
 impl Step {
@@ -101,6 +116,7 @@ impl Step {
             && !matches!(
                 self.task,
                 Task::AddToTotal(_)
+                    | Task::GatherForLoss
                     | Task::Norm(NormWork::Moments)
                     | Task::Chain(_, ChainPass::Moments)
                     | Task::Output
@@ -132,6 +148,8 @@ pub(super) struct Program {
     pub(super) kernels: Kernels,
     /// Of one sample, for each node.
     pub(super) shapes: Vec<Vec<usize>>,
+    /// Of a full batch.
+    pub(super) samples: usize,
     /// The units of a sample.
     pub(super) depth: usize,
     /// Whether its chunks can be parts of samples.
@@ -156,6 +174,7 @@ struct StageFacts {
     sinks: Vec<StepId>,
     finished_bytes: usize,
     total_bytes: usize,
+    shared: (usize, usize),
 }
 
 /// For each node, whether one of the `chains` stands for it.
@@ -167,13 +186,15 @@ pub(super) fn in_chains(graph: &Graph, chains: &[PointChain]) -> Vec<bool> {
 
 impl Program {
     pub(super) fn new(graph: Arc<Graph>, end: NodeId, target: Option<Target>, setting: Setting) -> Self {
-        let (shapes, is_rewritten) = (graph.shapes(end, setting.shapes), setting.kernels.is_fused_on_cpu());
-        let chains = if is_rewritten && setting.split.slices == 1 {
+        let (shapes, kernels) = (graph.shapes(end, setting.shapes), setting.kernels);
+        let chains = if kernels.is_fused && setting.split.slices == 1 {
             graph.point_chains(end, &shapes)
         } else {
             Vec::new()
         };
-        let joined = is_rewritten.then(|| graph.with_joined_convs(end, &shapes, &in_chains(&graph, &chains)));
+        let joined = kernels
+            .is_fused_on_cpu()
+            .then(|| graph.with_joined_convs(end, &shapes, &in_chains(&graph, &chains)));
         let mut program = Self {
             graph: joined.flatten().map_or_else(|| graph.clone(), Arc::new),
             source: graph,
@@ -182,7 +203,8 @@ impl Program {
             tracked: Vec::new(),
             end,
             target,
-            kernels: setting.kernels,
+            kernels,
+            samples: setting.split.samples,
             depth: setting.split.slices,
             has_slabs: setting.split.has_slabs(),
             steps: Vec::new(),
@@ -192,7 +214,7 @@ impl Program {
         };
         lower(&mut program);
         program.sizes = program.steps.iter().map(|step| program.sizes_of(step)).collect();
-        program.stages = program.stage_facts(setting.split.samples);
+        program.stages = program.stage_facts(setting.split);
         program
     }
 
@@ -215,7 +237,7 @@ impl Program {
         }
     }
 
-    fn stage_facts(&self, samples: usize) -> Vec<StageFacts> {
+    fn stage_facts(&self, split: Split) -> Vec<StageFacts> {
         let last = self.steps.iter().filter(|step| step.is_sink()).map(|step| step.stage).max();
         let mut stages = vec![StageFacts::default(); last.map_or(0, |last| last + 1)];
         let follows_another = self.target.is_some_and(|target| target.follows_another);
@@ -224,8 +246,18 @@ impl Program {
             for later in &mut stages[if follows_another { 0 } else { step.stage + 1 }..] {
                 later.finished_bytes += self.gradient_bytes(id);
             }
-            let total_bytes = self.total_len(id).map_or(0, |len| resident(samples * len * size_of::<f64>()));
+            let total_bytes =
+                self.total_len(id).map_or(0, |len| resident(self.samples * len * size_of::<f64>()));
             stages[step.stage..].iter_mut().for_each(|stage| stage.total_bytes += total_bytes);
+        }
+        for (id, step) in self.steps.iter().enumerate() {
+            let holding = match step.sharing {
+                Some(Sharing::Leaves) => &mut stages[step.stage..],
+                Some(Sharing::Takes) => &mut stages[..=step.stage],
+                None => continue,
+            };
+            let bytes = self.unit_bytes(id, split.share.largest(self.samples));
+            holding.iter_mut().for_each(|stage| stage.shared = (stage.shared.0 + bytes, stage.shared.1 + 1));
         }
         stages
     }
@@ -248,11 +280,17 @@ impl Program {
         self.stages[stage].total_bytes
     }
 
+    /// The bytes of the outputs that another loss shares and that are there in a stage, and how many those are.
+    pub(super) fn shared(&self, stage: usize) -> (usize, usize) {
+        self.stages[stage].shared
+    }
+
     /// The values in one sample's total, if the step adds to one.
     pub(super) fn total_len(&self, step: StepId) -> Option<usize> {
         let node = match self.steps[step].task {
             Task::AddToTotal(Direction::InputGradient(input)) => self.node(step).inputs[input],
             Task::AddToTotal(_) => self.steps[step].node,
+            Task::GatherForLoss => self.steps[step].result_of,
             _ => return None,
         };
         Some(self.shapes[node].iter().product())

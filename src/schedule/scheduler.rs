@@ -82,8 +82,8 @@ impl Study {
 /// A graph, and what has been found out about its schedules.
 pub(crate) struct Scheduler {
     pub(crate) graph: Arc<Graph>,
-    /// Also by whether chunks can be slabs.
-    studies: Memo<(Key, bool), Arc<Study>>,
+    /// Also by whether chunks can be slabs, and whether losses share outputs.
+    studies: Memo<(Key, [bool; 2]), Arc<Study>>,
     chosen: Memo<(Key, Storage), (Schedule, Estimate)>,
     /// What evaluations in slabs keep.
     kept: Memo<Key, Vec<Hold>>,
@@ -155,7 +155,7 @@ impl Scheduler {
         let whole =
             Split { chunk: setting.split.samples * setting.split.slices, is_whole: true, ..setting.split };
         let key = Key::new(target.loss, Setting { split: whole, ..setting });
-        self.studies.get((key, setting.split.has_slabs()), || {
+        self.studies.get((key, [setting.split.has_slabs(), target.shares_outputs]), || {
             let program = Arc::new(Program::new(self.graph.clone(), target.loss, Some(target), setting));
             let mut draft = draft(&program, whole, None);
             let (times, all_kept) = (draft.steps.iter().map(|step| step.time).collect(), draft.placement());

@@ -1,4 +1,5 @@
 //! Sums over the slices of each sample, as an instance norm or the Dice loss takes them. Slabs add to them in f64.
+//! The outputs that a loss needs all at once are collected in the same way.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -34,6 +35,19 @@ impl Totals {
     /// Adds the slabs of the other ranks.
     pub(super) fn finish(&mut self, step: StepId, split: Split) {
         split.join([self.of(step)]);
+    }
+
+    /// Puts what `change` makes of a step's finished totals in their place. They are freed meanwhile.
+    pub(super) fn replace(
+        &mut self,
+        step: StepId,
+        dims: [usize; 5],
+        device: &Device,
+        change: impl FnOnce(Tensor<5>) -> Tensor<5>,
+    ) {
+        let totals = self.read(step, 0, dims, device);
+        self.0.remove(&step);
+        self.0.insert(step, on_host(change(totals)).iter().map(|&value| f64::from(value)).collect());
     }
 
     /// Those of the samples from the `first` on, as a tensor of `dims`.

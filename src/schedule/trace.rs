@@ -6,7 +6,7 @@ use super::dry_run::DryRun;
 use super::executor::PER_INSTRUCTION;
 use super::extents::{Extents, Needs};
 use super::instructions::{Action, Instruction, Stage};
-use super::program::{Program, StepId};
+use super::program::{Program, Sharing, StepId};
 use super::store::shared_rows;
 use super::window::Window;
 use crate::graph::Cost;
@@ -75,7 +75,8 @@ impl Trace {
 pub(super) fn follow(run: &DryRun, stage: &Stage, carried: &[Usage], traces: &mut [Trace]) {
     let (schedule, program) = (run.schedule, &*run.schedule.program);
     // The gradients and totals so far, and the boundaries that the stage leaves as they are.
-    let (gradients, activations) = (program.finished_bytes(stage.index), program.total_bytes(stage.index));
+    let gradients = program.finished_bytes(stage.index);
+    let activations = program.total_bytes(stage.index) + run.shared_bytes(stage.index);
     let scratch = if program.kernels.is_on_gpu { 0 } else { stage.instructions.len() * PER_INSTRUCTION };
     let mut idle = Usage { gradients, activations, scratch, ..Usage::default() };
     for (index, boundary) in schedule.boundaries.iter().enumerate() {
@@ -242,7 +243,8 @@ impl<'a> Tracer<'a> {
         };
         if program.kernels.is_on_gpu {
             if program.kernels.is_fused {
-                self.trace.largest_buffer = self.trace.largest_buffer.max(own.scratch);
+                let buffer = self.trace.costs[place].largest_buffer.unwrap_or(own.scratch);
+                self.trace.largest_buffer = self.trace.largest_buffer.max(buffer);
             }
             // There a view is a copy.
             for view in
@@ -273,6 +275,10 @@ impl<'a> Tracer<'a> {
     /// This and the next three return the buffer of the instruction's result.
     fn compute(&mut self, place: usize, instruction: &Instruction) -> usize {
         let operands = &self.stage.operands[instruction.operands.clone()];
+        if self.program.steps[instruction.value].sharing == Some(Sharing::Takes) {
+            // The stage has counted it from its start.
+            self.now.activations -= self.program.unit_bytes(instruction.value, self.window.units.len());
+        }
         let is_free = |&index: &usize| {
             let operand = operands[index];
             let reads = operands.iter().filter(|other| other.instruction == operand.instruction).count();

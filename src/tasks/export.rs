@@ -79,7 +79,7 @@ pub(crate) fn export(
     let mut note = Note::new(config.carried_by_weights());
     note.part = (part != Part::Whole).then(|| part.name().into());
     let narrowed = |part, dialect| {
-        let mut tensors = stored::tensors(&*model, part, dialect);
+        let mut tensors = stored::tensors(&model, part, dialect);
         tensors
             .iter_mut()
             .filter(|tensor| tensor.element.is_float())

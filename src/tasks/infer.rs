@@ -113,7 +113,7 @@ pub(crate) fn infer(config: &RunConfig, part: Option<Part>, input: &Path, out: &
 /// A model in eval mode, with its data.
 pub(super) struct Evaluator<'a> {
     config: &'a RunConfig,
-    model: Box<dyn Model>,
+    model: Model,
     source: Box<dyn Source>,
     plan: Plan,
     part: Part,
@@ -163,7 +163,7 @@ impl<'a> Evaluator<'a> {
     ) -> Result<()> {
         let shape = model.output_shape(self.source.sample_shape());
         let mut batch = self.config.begin_batch(&mut *self.source, step, &self.plan)?;
-        for_each_output(&*self.model, &mut batch, self.plan.strategy, &shape, |batch, output| {
+        for_each_output(&self.model, &mut batch, self.plan.strategy, &shape, |batch, output| {
             if all_finite(output.values) { take(batch, output) } else { Err(super::overflow(input)) }
         })
     }
@@ -171,7 +171,7 @@ impl<'a> Evaluator<'a> {
     /// The mean loss over one epoch, and its samples.
     pub(super) fn score(&mut self, progress: &mut dyn Progress) -> Result<(f64, usize)> {
         let batches = self.source.steps_per_epoch();
-        match mean_loss(self.config, &*self.model, &mut *self.source, &self.plan, batches, progress)? {
+        match mean_loss(self.config, &self.model, &mut *self.source, &self.plan, batches, progress)? {
             (Some(loss), samples) => Ok((loss, samples)),
             _ => Err(Error::Usage(
                 "--data: every label is -1, so there is nothing to score; use labelled data".into(),

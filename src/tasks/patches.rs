@@ -67,7 +67,7 @@ impl Job for Cutting<'_> {
         CostModel { preferred_chunk: 256, overhead: 1.0, is_by_sample: true }
     }
 
-    fn replays(&self) -> bool {
+    fn replays(&self, _: &Plan) -> bool {
         false
     }
 

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Workload;
 use crate::config::Choice;
-use crate::models::{Definition, Work};
+use crate::models::Work;
 use crate::schedule::BoundaryUse;
-use crate::schedule::plan::{Boundaries, Plan, Spill, Storage, Strategy};
+use crate::schedule::plan::{Boundaries, Plan, Spill, Storage};
 use crate::schedule::planner::{Job, Request};
 
 /// Of one step, or of inference on one batch.
@@ -36,15 +36,16 @@ impl Workload<'_> {
 
     pub(crate) fn effort(&self, plan: &Plan) -> Effort {
         let mut effort = Effort { arithmetic: 1.0, spilled_bytes: 0, read_back_bytes: 0 };
-        match (&*self.config.model.definition, self.work) {
-            (Definition::Graph(scheduler), Work::Infer(part)) => {
+        let scheduler = &self.config.model.definition.scheduler;
+        match self.work {
+            Work::Infer(part) => {
                 let count = |plan: &Plan| {
                     let (setting, end) = (self.setting(plan), scheduler.graph.output(part.name()));
                     scheduler.evaluation(end, setting).arithmetic()
                 };
                 effort.arithmetic = count(plan) / count(&self.single_pass(plan));
             }
-            (Definition::Graph(_), Work::Train) if self.scheduled(plan.strategy).is_some() => {
+            Work::Train if self.scheduled(plan.strategy).is_some() => {
                 let mut counted = 0.0;
                 for estimate in self.estimates(plan) {
                     counted += estimate.arithmetic;
@@ -54,11 +55,6 @@ impl Workload<'_> {
                 let single: f64 =
                     self.estimates(&self.single_pass(plan)).map(|estimate| estimate.arithmetic).sum();
                 effort.arithmetic = counted / single;
-            }
-            (Definition::HandWritten(model), Work::Train)
-                if plan.strategy != Strategy::Plain || !self.config.share.is_alone() =>
-            {
-                effort.arithmetic = model.replayed_arithmetic(self.source.sample_shape());
             }
             _ => {}
         }

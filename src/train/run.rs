@@ -14,7 +14,6 @@ use super::validation::Validation;
 use super::{Destination, Effort, Progress, RunConfig, Session, Workload, agreement};
 use crate::data::Source;
 use crate::error::{Error, Result};
-use crate::graph::Graph;
 use crate::models::Work;
 use crate::schedule::plan::{Plan, Strategy};
 use crate::schedule::planner::Job;
@@ -139,7 +138,7 @@ impl<'a> Training<'a> {
             resumption.check_data(data)?;
             origin.model.take_weights(resumption.file.clone());
         }
-        if let Some(count @ 1..) = config.model.definition.graph().map(Graph::frozen_norms) {
+        if let count @ 1.. = config.model.definition.graph().frozen_norms() {
             let advice = "export the model after model.train() to update them";
             log::warn!(
                 "model: exported in eval mode, so the running statistics of {} stay frozen; {advice}",

@@ -1,6 +1,5 @@
 //! A model, its optimisers and its data, stepping together.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use burn::tensor::Tensor;
@@ -8,18 +7,17 @@ use burn::tensor::Tensor;
 use super::checkpoint::Position;
 use super::optimizer::Optimizer;
 use super::{RunConfig, Workload};
-use crate::chunk::Outcome;
 use crate::data::{PREVIEW_STEP, Source};
 use crate::error::{Error, Result};
 use crate::formats::weights::{Stored, WeightsFile};
-use crate::models::state::StateEntry;
+use crate::models::state::{State, StateEntry};
 use crate::models::stored::{self, Dialect};
-use crate::models::{Definition, Model, Part, Preview, Step, Update, Work};
+use crate::models::{Model, Part, Preview, Step, Update, Work};
 use crate::ops::descent::find_non_finite;
 use crate::random::{Key, Purpose};
-use crate::schedule::Schedule;
 use crate::schedule::plan::Plan;
 use crate::schedule::spill::SpillFile;
+use crate::schedule::{Schedule, Shared};
 use crate::size::counted;
 use crate::system::allocator;
 use crate::system::interrupt::Deferral;
@@ -32,11 +30,11 @@ pub(crate) struct Stepped {
     pub(crate) samples: usize,
 }
 
-/// Sees each objective's outcome before it changes the model.
-pub(crate) type Inspector<'a> = &'a mut dyn FnMut(&dyn Model, &Outcome) -> Result<()>;
+/// Sees each objective's update before it changes the model.
+pub(crate) type Inspector<'a> = &'a mut dyn FnMut(&Model, &Update) -> Result<()>;
 
 pub(crate) struct Session {
-    model: Box<dyn Model>,
+    model: Model,
     /// One for each objective.
     optimizers: Vec<Optimizer>,
     /// For each objective, those of its losses.
@@ -62,17 +60,16 @@ impl Session {
             file_bytes = losses.iter().map(|(_, estimate)| estimate.file_bytes).fold(file_bytes, usize::max);
             schedules.push(losses.into_iter().map(|(schedule, _)| schedule).collect());
         }
-        if let Definition::Graph(scheduler) = &*config.model.definition {
-            scheduler.forget();
-            allocator::release_small_blocks();
-        }
+        config.model.definition.scheduler.forget();
+        allocator::release_small_blocks();
         let folder = config.memory.spill.as_ref().filter(|_| plan.storage.uses_folder());
         let spill = folder.map(|folder| SpillFile::create(folder, file_bytes)).transpose()?;
-        let model = config.model.build(config.seed, Part::Whole, &config.device().autodiff())?;
+        let model = config.model.build(config.seed, Part::Whole, &config.device())?;
         let optimizer = |prefix: &str| {
-            let own = model.tensors().into_iter().filter(|(entry, _)| {
-                entry.is_trained && entry.name.starts_with(prefix) && !config.model.is_frozen(&entry.name)
-            });
+            let own = model
+                .tensors()
+                .into_iter()
+                .filter(|(entry, _)| entry.is_trained && entry.name.starts_with(prefix));
             Optimizer::new(
                 config.optimizer,
                 own.map(|(entry, _)| (entry.name.clone(), entry.len())),
@@ -88,7 +85,7 @@ impl Session {
             .collect();
         Ok(Self {
             // Copies, so that the first step holds as much as any other.
-            last_good: (snapshot(&*model).into_iter().map(|tensor| tensor * 1.0).collect(), None),
+            last_good: (snapshot(&model).into_iter().map(|tensor| tensor * 1.0).collect(), None),
             config: config.clone(),
             steps: config.train.steps(source.steps_per_epoch())?,
             model,
@@ -101,8 +98,8 @@ impl Session {
         })
     }
 
-    pub(crate) fn model(&self) -> &dyn Model {
-        &*self.model
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
     }
 
     pub(super) fn is_between_steps(&self) -> bool {
@@ -111,7 +108,7 @@ impl Session {
 
     /// A checkpoint's: the model's and the optimisers', with PyTorch's names and layouts.
     pub(super) fn tensors(&self) -> Vec<Stored<'static>> {
-        let mut tensors = stored::tensors(&*self.model, Part::Whole, Dialect::Pytorch);
+        let mut tensors = stored::tensors(&self.model, Part::Whole, Dialect::Pytorch);
         tensors.iter_mut().for_each(|tensor| tensor.name.insert_str(0, "model."));
         for (entry, _) in self.model.tensors() {
             for (buffer, state) in self.optimizers.iter().flat_map(|optimizer| optimizer.buffers(&entry)) {
@@ -146,41 +143,31 @@ impl Session {
         let mut batch = self.config.begin_batch(&mut *self.source, step, &self.plan)?;
         let (lr, mut objectives, mut deferral) =
             (self.config.optimizer.rate(step, self.steps), Vec::new(), None);
-        let (dropout, statistics) =
-            (Key::new(self.config.seed, Purpose::Dropout).with(step), &mut HashMap::new());
+        let (dropout, shared) =
+            (Key::new(self.config.seed, Purpose::Dropout).with(step), &mut Shared::default());
         for (objective, optimizer) in self.optimizers.iter_mut().enumerate() {
-            let strategy = self.plan.strategy;
             let (schedules, spill) = (&self.schedules[objective], self.spill.as_ref());
-            let Update { outcome, mut buffers } = self.model.differentiate(
-                &mut batch,
-                Step { objective, strategy, dropout, schedules, spill, statistics },
-            )?;
-            if !outcome.loss.is_finite() {
+            let mut update = self
+                .model
+                .differentiate(&mut batch, Step { objective, dropout, schedules, spill, shared })?;
+            if !update.loss.is_finite() {
                 return Err(not_finite("the loss", step, step > 1));
             }
-            inspect(&*self.model, &outcome)?;
+            inspect(&self.model, &update)?;
             if objective == 0 {
-                self.last_good = (snapshot(&*self.model), Some(step - 1));
+                self.last_good = (snapshot(&self.model), Some(step - 1));
                 (deferral, self.is_torn) = (Some(Deferral::begin()), true);
             }
-            outcome.update_running_statistics();
-            // A hand-written model has gradients for its frozen parameters too.
-            let is_updated = |entry: &StateEntry| !self.config.model.is_frozen(&entry.name);
-            let updated = self.model.tensors().into_iter().filter(|(entry, _)| is_updated(entry));
-            let norm = outcome.gradients.norm(updated.map(|(entry, _)| entry.id));
+            let norm = update.gradients.norm(self.model.tensors().into_iter().map(|(entry, _)| entry.id));
             let descent = optimizer.begin_step(lr, norm);
-            self.model.replace(&mut |entry, tensor| match outcome
-                .gradients
-                .of(entry.id)
-                .filter(|_| is_updated(entry))
-            {
+            self.model.replace(&mut |entry, tensor| match update.gradients.of(entry.id) {
                 Some(gradient) => optimizer.update(&descent, &entry.name, tensor, gradient),
-                None => buffers.remove(&entry.id).unwrap_or(tensor),
+                None => update.buffers.remove(&entry.id).unwrap_or(tensor),
             });
-            if let Some(place) = find_non_finite(snapshot(&*self.model)) {
+            if let Some(place) = find_non_finite(snapshot(&self.model)) {
                 return Err(not_finite(&self.model.tensors()[place].0.name, step, true));
             }
-            objectives.push((outcome.loss, norm));
+            objectives.push((update.loss, norm));
         }
         self.is_torn = false;
         drop(deferral);
@@ -197,7 +184,7 @@ impl Session {
     pub(super) fn preview(&mut self) -> Result<Preview> {
         let batch = self.config.begin_batch(&mut *self.source, PREVIEW_STEP, &self.plan)?;
         self.config.model.architecture.preview(
-            &*self.model,
+            &self.model,
             batch.shared(Share::ALONE),
             &self.config.data.preparation,
         )
@@ -217,6 +204,6 @@ fn not_finite(what: &str, step: usize, has_updated: bool) -> Error {
     Error::NotFinite { what: format!("{what} turned non-finite at step {step}"), advice }
 }
 
-fn snapshot(model: &dyn Model) -> Vec<Tensor<1>> {
+fn snapshot(model: &Model) -> Vec<Tensor<1>> {
     model.tensors().into_iter().map(|(_, tensor)| tensor).collect()
 }

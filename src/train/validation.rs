@@ -17,7 +17,7 @@ const NOTE_KEY: &str = "best";
 /// The mean over the first `batches`, and their samples. The loss is `None` if no sample has a label.
 pub(crate) fn mean_loss(
     config: &RunConfig,
-    model: &dyn Model,
+    model: &Model,
     source: &mut dyn Source,
     plan: &Plan,
     batches: usize,
@@ -59,6 +59,7 @@ impl Validation {
         training: Fingerprint,
     ) -> Result<Self> {
         let (plan, data) = (plan.keeping_nothing(), config.data.for_validation().fingerprint()?);
+        crate::system::allocator::release_small_blocks();
         source.open(&plan)?;
         if data == training {
             log::warn!("data.validation is the training data, so its loss cannot show overfitting");
@@ -87,7 +88,7 @@ impl Validation {
     pub(super) fn judge(
         &mut self,
         config: &RunConfig,
-        model: &dyn Model,
+        model: &Model,
         step: usize,
         run: Option<&Path>,
     ) -> Result<Option<f64>> {

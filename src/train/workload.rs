@@ -10,10 +10,10 @@ use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::graph::whole;
 use crate::memory::gemm;
 use crate::memory::ledger::{Block, Forecast, GpuNeeds, Kind, LayerUse, Ledger};
-use crate::models::{Definition, Objective, Part, Work};
+use crate::memory::tape::Tape;
+use crate::models::{Objective, Part, Work};
 use crate::schedule::plan::{Boundaries, Plan, Spill, Storage, Strategy};
 use crate::schedule::planner::{CostModel, Job, ScheduledJob};
-use crate::schedule::replay::{self, DryLoss, DryPass};
 use crate::schedule::{Estimate, Memo, Schedule, Setting, spill};
 use crate::size::{FLOAT, KIB};
 use crate::system::process;
@@ -112,10 +112,10 @@ impl<'a> Workload<'a> {
         self.schedules(plan).into_iter().flatten().map(|(_, estimate)| estimate)
     }
 
-    fn batch<'b>(&'b self, ledger: &'b Ledger, plan: &Plan, kept: Option<Block>) -> DryBatch<'b> {
+    fn batch<'b>(&'b self, ledger: &'b Ledger, plan: &Plan) -> DryBatch<'b> {
         let (Setting { shapes, split, .. }, filling) =
             (self.setting(plan), self.source.footprint(plan).filling);
-        DryBatch { ledger, shapes, split, filling, kept }
+        DryBatch { ledger, shapes, split, filling }
     }
 
     /// Enters all that comes before the first batch. Returns what stays from then on.
@@ -129,10 +129,9 @@ impl<'a> Workload<'a> {
             process::floor(plan.threads, busy)
         };
         let graph = self.config.model.definition.graph();
-        let items = graph.map_or(0, |graph| graph.nodes.len() + graph.tensors.len());
-        let mut held = vec![
-            ledger.hold(Kind::Floor, floor + items.saturating_sub(GRAPH_ITEMS_IN_FLOOR) * PER_GRAPH_ITEM),
-        ];
+        let items = (graph.nodes.len() + graph.tensors.len()).saturating_sub(GRAPH_ITEMS_IN_FLOOR);
+        let mut held =
+            vec![ledger.hold(Kind::Floor, floor + items * PER_GRAPH_ITEM + graph.constant_bytes())];
         if self.config.memory.spill.is_some() && self.scheduled(Strategy::Fused).is_some() {
             // Timing the disk takes as much as spilling does.
             let spilling = ledger.hold(Kind::Floor, spill::RESIDENT_BYTES);
@@ -150,11 +149,8 @@ impl<'a> Workload<'a> {
 
         ledger.phase("load model");
         held.push(ledger.hold(Kind::Weights, self.weight_bytes));
-        // Loading a file makes each tensor anew. A graph on the CPU frees each old one at once.
-        let is_in_place = graph.is_some() && !ledger.is_on_gpu();
-        let old = if is_in_place { self.largest_layer * FLOAT } else { self.weight_bytes };
         let files = self.config.model.loaded_files();
-        let loaded = if files.is_empty() { 0 } else { old + BUFFER_BYTES };
+        let loaded = if files.is_empty() { 0 } else { self.replaced_bytes() + BUFFER_BYTES };
         // Only safetensors are decoded piece by piece; another file's tensor may be f64.
         let is_streamed = files.iter().all(|path| has_extension(path, "safetensors"));
         ledger.touch(Kind::Scratch, loaded + if is_streamed { 1 } else { 3 } * self.largest_layer * FLOAT);
@@ -174,6 +170,11 @@ impl<'a> Workload<'a> {
             held.push(ledger.hold(Kind::Data, footprint.resident));
         }
         held
+    }
+
+    /// What is there twice while all tensors are made anew. On the CPU each old one is freed at once.
+    fn replaced_bytes(&self) -> usize {
+        if self.config.device.is_gpu() { self.weight_bytes } else { self.largest_layer * FLOAT }
     }
 
     fn held_out(&self, plan: &Plan) -> Option<(&'a dyn Source, Footprint)> {
@@ -220,7 +221,7 @@ impl<'a> Workload<'a> {
             ledger.phase("pictures");
             ledger.touch(Kind::Scratch, curve::drawing_bytes());
             // The first rank draws by itself.
-            let mut batch = self.batch(&ledger, plan, None);
+            let mut batch = self.batch(&ledger, plan);
             batch.split.share = Share::ALONE;
             self.config.model.architecture.dry_run_preview(&self.config.model.definition, plan, batch);
         }
@@ -233,7 +234,7 @@ impl<'a> Workload<'a> {
                 plan,
                 self.work,
                 loss,
-                &self.batch(ledger, plan, None),
+                &self.batch(ledger, plan),
             );
             ledger.touch(Kind::Scratch, BUFFER_BYTES + BLOCK_BYTES);
         }
@@ -243,19 +244,15 @@ impl<'a> Workload<'a> {
         let own_samples = self.config.share.largest(self.source.batch());
         let kept_samples = (plan.kept_chunks * plan.chunk).min(own_samples);
         let kept_bytes = kept_samples * self.source.sample_shape().iter().product::<usize>() * FLOAT;
-        let kept = ledger.hold_many(Kind::Data, kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
+        let _kept = ledger.hold_many(Kind::Data, kept_bytes + plan.kept_chunks * PER_KEPT_CHUNK);
         ledger.buffer(kept_bytes / plan.kept_chunks.max(1));
-        let batch = self.batch(ledger, plan, (kept_samples == own_samples).then(|| kept.clone()));
+        let batch = self.batch(ledger, plan);
         for (objective, schedules) in self.config.model.architecture.objectives().iter().zip(schedules) {
             let _sums = self.dry_run_objective(objective, schedules, plan, &batch);
-            ledger.phase(replay::phase(objective.parameters, "update"));
-            // On the CPU, a graph's new weights take the place of the last good ones. Only a gradient is there twice.
-            let is_in_place =
-                matches!(*self.config.model.definition, Definition::Graph(_)) && !ledger.is_on_gpu();
-            ledger.touch(
-                Kind::Weights,
-                if is_in_place { self.largest_layer * FLOAT } else { self.weight_bytes },
-            );
+            ledger.phase(phase(objective.parameters, "update"));
+            let left_bytes = schedules.iter().map(|(_, estimate)| estimate.left_bytes).sum();
+            let _left = ledger.hold_many(Kind::Activations, left_bytes);
+            ledger.touch(Kind::Weights, self.replaced_bytes());
         }
     }
 
@@ -268,26 +265,14 @@ impl<'a> Workload<'a> {
         batch: &DryBatch,
     ) -> Block {
         let (ledger, parameters) = (batch.ledger, self.parameters(objective.parameters));
-        let graph = match &*self.config.model.definition {
-            Definition::Graph(scheduler) => &scheduler.graph,
-            Definition::HandWritten(model) => {
-                let is_whole = plan.strategy == Strategy::Plain && self.config.share.is_alone();
-                let loss = DryLoss {
-                    parameters,
-                    largest_layer: self.largest_layer,
-                    norm_calls: (!is_whole).then(|| model.norm_calls()),
-                };
-                return replay::dry_run(ledger, plan, loss, |pass| model.dry_run(pass, Work::Train, batch));
-            }
-        };
+        let graph = self.config.model.definition.graph();
         for (index, loss) in objective.losses.iter().enumerate() {
             if let Some((schedule, _)) = schedules.get(index) {
-                schedule.forecast(ledger, batch.split, batch.filling, |stage| replay::phase(loss, stage));
+                schedule.forecast(ledger, batch.split, batch.filling, |stage| phase(loss, stage));
                 continue;
             }
-            let mut tape = DryPass::new(ledger, plan, true).tape;
-            tape.trained = objective.parameters;
-            ledger.phase(replay::phase(loss, "forward"));
+            let mut tape = Tape::new(ledger, plan.threads, objective.parameters);
+            ledger.phase(phase(loss, "forward"));
             let _earlier = (index > 0).then(|| ledger.hold(Kind::Gradients, parameters * FLOAT));
             let root = whole::dry_run(
                 graph,
@@ -297,13 +282,18 @@ impl<'a> Workload<'a> {
                 batch.shapes,
                 |array| batch.load(array, None),
             );
-            ledger.phase(replay::phase(loss, "backward"));
+            ledger.phase(phase(loss, "backward"));
             drop(tape.backward(root));
         }
         // One by one, the gradients turn into sums in f64.
-        ledger.phase(replay::phase(objective.parameters, "update"));
+        ledger.phase(phase(objective.parameters, "update"));
         ledger.hold(Kind::Gradients, ParameterGradients::bytes(parameters))
     }
+}
+
+/// The name of a `stage` of a loss or an objective, whose own `name` is empty if the step has no other.
+fn phase(name: &str, stage: &str) -> String {
+    if name.is_empty() { stage.into() } else { format!("{name}: {stage}") }
 }
 
 impl Job for Workload<'_> {
@@ -315,8 +305,10 @@ impl Job for Workload<'_> {
         self.config.model.architecture.cost_model(strategy, self.source.sample_shape())
     }
 
-    fn replays(&self) -> bool {
-        self.work == Work::Train && matches!(*self.config.model.definition, Definition::HandWritten(_))
+    fn replays(&self, plan: &Plan) -> bool {
+        self.work == Work::Train
+            && self.cost_model(plan.strategy).is_by_sample
+            && !self.schedules(plan).iter().flatten().any(|(schedule, _)| schedule.holds_data())
     }
 
     fn cacheable_files(&self) -> usize {
@@ -375,7 +367,7 @@ impl ScheduledJob for Workload<'_> {
             self.config.model.definition.scheduler(plan.strategy, self.config.share.is_alone())?;
         let (mut time, setting) = (0.0, self.setting(plan));
         for objective in self.config.model.architecture.objectives() {
-            for target in objective.targets(&scheduler.graph) {
+            for target in objective.targets(&scheduler.graph, plan.storage) {
                 time += scheduler.time(target, setting, plan.storage, to_beat - time)?;
             }
         }

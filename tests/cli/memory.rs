@@ -255,8 +255,8 @@ fn bench_measures_every_variant_against_plain() {
 
 #[test]
 fn bench_skips_what_no_machine_can_hold() {
-    // One patch's distance matrix alone is 4 TiB.
-    let line = "bench --config pointcloud.toml --input 2,1048576,4 --set model.grid=1024 --strategies plain,chunked --chunks 1";
+    // One layer's output for one chunk is 4 TiB.
+    let line = "bench --config pointcloud.toml --input 32,1048576,4 --set model.hidden=65536 --strategies plain,chunked --chunks 16";
     let bench = Sandbox::new().run(line);
     let rows = bench["rows"].as_array().unwrap();
     assert!(

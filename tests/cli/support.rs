@@ -19,7 +19,7 @@ pub const MODELS: [&str; 6] = [
     "--config unet.toml --set model.width=3 --set model.levels=2 --set data.size=6",
 ];
 
-/// Those that run on a schedule.
+/// Those with boundaries at these sizes.
 pub const GRAPHS: [&str; 3] = [MODELS[1], MODELS[2], MODELS[3]];
 
 /// An empty working directory. Commands are split at spaces.

@@ -4,6 +4,7 @@
 //! Such a chain runs as one kernel from its `base`, and none of its inner values is ever stored. Chains may share
 //! their first levels, which each then computes again. A norm's statistics come from a chain that ends at its input.
 
+mod cost;
 mod run;
 
 use std::ops::Range;
@@ -11,7 +12,7 @@ use std::ops::Range;
 pub(crate) use run::{ChainTensors, Upstream};
 
 use super::{Concat, Conv, Graph, NodeId, Op, Resample};
-use crate::ops::point_mlp::Reduce;
+use crate::ops::point_mlp::{MAX_POINTS, Reduce};
 
 const MAX_LEVELS: usize = 16;
 /// With fewer points in a sample, merging each sample's gradients takes longer than computing them.
@@ -116,7 +117,8 @@ impl Finder<'_> {
         // A norm's statistics follow from those of its layer's one input.
         let allows_norm = may_have_norm && level.own.len() + level.shared.len() == 1;
         let is_inside = level.nodes[1..].iter().all(|&inner| !self.is_stored[inner]);
-        (is_inside && points >= MIN_POINTS && (norm.is_none() || allows_norm)).then_some(level)
+        (is_inside && (MIN_POINTS..=MAX_POINTS).contains(&points) && (norm.is_none() || allows_norm))
+            .then_some(level)
     }
 
     /// The longest chain that gives `end`, if it is worth a kernel.

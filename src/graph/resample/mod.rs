@@ -103,6 +103,10 @@ impl Layer for Resample {
     }
 
     fn reference_bytes(&self, call: &Call) -> usize {
+        if self.is_max_over_points(call.inputs[0].whole) {
+            // Nothing is unfolded.
+            return 0;
+        }
         let unfolded = self.reference_steps(call).into_iter().map(|(outputs, taps)| outputs * taps).max();
         (if self.reduction == Reduction::SharedMax { 4 } else { 2 }) * unfolded.unwrap_or(0) * FLOAT
     }
@@ -116,7 +120,8 @@ impl Layer for Resample {
             }
             Reduction::SharedMax => bytes,
         };
-        let backward_scratch = bytes + call.output_bytes();
+        // A max scatters its gradient into zeros, which Flex makes twice over.
+        let backward_scratch = bytes.max(if saves > 0 { inputs[0].bytes() } else { 0 }) + call.output_bytes();
         tape.apply(
             name,
             inputs,

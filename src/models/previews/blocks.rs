@@ -17,7 +17,7 @@ fn pixels(points: usize) -> usize {
     (points / 3).isqrt().clamp(1, SIDE)
 }
 
-pub(in crate::models) fn preview(classes: &[i16], model: &dyn Model, batch: Batch) -> Result<Preview> {
+pub(in crate::models) fn preview(classes: &[i16], model: &Model, batch: Batch) -> Result<Preview> {
     let mut batch = batch.truncated(DRAWN_BLOCKS);
     let (count, width) = (batch.shapes()[0][0], batch.shapes()[0][1]);
     let (legend, pixels) = (class_legend(classes, batch.has_las_classes()), pixels(count));

@@ -16,7 +16,7 @@ const DRAWN_IMAGES: usize = 12;
 
 /// `output` is the shape of one sample's, and a class that `names` lacks is shown by its number.
 pub(in crate::models) fn preview(
-    model: &dyn Model,
+    model: &Model,
     batch: Batch,
     output: &[usize],
     names: &[String],

@@ -84,11 +84,7 @@ fn overlap(a: &[f32], b: &[f32], counts: &mut [f64; 2]) {
     }
 }
 
-pub(in crate::models) fn preview(
-    model: &dyn Model,
-    batch: Batch,
-    preparation: &Preparation,
-) -> Result<Preview> {
+pub(in crate::models) fn preview(model: &Model, batch: Batch, preparation: &Preparation) -> Result<Preview> {
     let shapes = batch.shapes().to_vec();
     let mut batch = batch.truncated(drawn_grids(&shapes[0]));
     let parts = match preparation {

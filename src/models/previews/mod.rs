@@ -3,5 +3,7 @@
 pub(super) mod blocks;
 pub(super) mod classes;
 pub(super) mod grids;
+pub(super) mod reconstructions;
 pub(super) mod samples;
+pub(super) mod similarities;
 pub(super) mod slices;

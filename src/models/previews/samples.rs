@@ -20,7 +20,7 @@ fn count(side: usize) -> usize {
 pub(in crate::models) fn preview(
     gan: &Gan,
     [side, channels]: [usize; 2],
-    model: &dyn Model,
+    model: &Model,
     training: &Batch,
 ) -> Result<Preview> {
     let schema = gan.schema(WORK);

@@ -53,7 +53,7 @@ fn richest_depth(batch: &Batch, sample: usize) -> Result<f64> {
 
 /// `output` is the shape of one sample's. Without `classes` its values are drawn as they are.
 pub(in crate::models) fn preview(
-    model: &dyn Model,
+    model: &Model,
     batch: Batch,
     output: &[usize],
     classes: Option<usize>,

@@ -8,6 +8,7 @@ mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod gradient;
+mod passes;
 #[cfg(test)]
 mod reference;
 mod statistics;
@@ -15,18 +16,13 @@ mod statistics;
 mod tests;
 mod topology;
 
-use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::Tensor;
-use burn_flex::Flex;
 pub(crate) use cpu::{backward_scratch_bytes, forward_scratch_bytes};
+pub(crate) use passes::{MAX_POINTS, max_and_winners, pull_back};
 pub(crate) use statistics::{REDONE_AT_ONCE, last_layer_moments};
 pub(crate) use topology::{LayerShape, Reduce, Topology};
-
-use super::custom_gradient::with_gradient;
-use super::graph::primitive;
-use super::kernel::{Dense, to_flex};
 
 #[derive(Clone)]
 pub(crate) struct PointLayer {
@@ -62,60 +58,6 @@ fn point_mlp_moments(points: Tensor<3>, layers: &[PointLayer]) -> (Tensor<2>, Te
 /// of the L2 cache with every thread.
 pub(crate) fn small_linear(rows: Tensor<2>, weight: Tensor<2>, bias: Tensor<2>) -> Tensor<2> {
     point_mlp(rows.unsqueeze(), &[PointLayer { weight, bias, reads: 1, relu: false }]).squeeze_dim(0)
-}
-
-/// `[patches, 2, width]`: [`point_mlp_max`] on the CPU, and below it the point that each value came from, as its bits.
-pub(crate) fn max_and_winners(points: Tensor<3>, layers: &[PointLayer]) -> Tensor<3> {
-    let (weights, biases, topology) = flattened(&points, layers, Reduce::Max);
-    let (max, Kept::Winners(winners)) = Flex::forward(on_flex(&points, &weights, &biases), &topology) else {
-        unreachable!("a max has winners")
-    };
-    let (max, winners, width) = (Dense::<f32>::new(max), Dense::<i32>::new(winners), topology.last().width);
-    let mut both = Vec::with_capacity(2 * max.len());
-    for (max, winners) in max.chunks(width).zip(winners.chunks(width)) {
-        both.extend_from_slice(max);
-        both.extend_from_slice(bytemuck::cast_slice(winners));
-    }
-    Tensor::from_primitive::<Flex>(to_flex(both, [max.len() / width, 2, width]))
-}
-
-/// A scalar that has the gradients of `(output * gradient).sum()`, without the forward pass, on the CPU. The output
-/// is that of [`point_mlp`], or the max whose result from [`max_and_winners`] is given.
-pub(crate) fn pull_back(
-    points: Tensor<3>,
-    layers: Vec<PointLayer>,
-    gradient: Tensor<3>,
-    max: Option<Tensor<3>>,
-) -> Tensor<1> {
-    let (weights, biases, topology) =
-        flattened(&points, &layers, if max.is_some() { Reduce::Max } else { Reduce::None });
-    drop(layers);
-    let kept = max.map_or(Kept::Nothing, |both| {
-        let (both, width) = (Dense::<f32>::new(primitive::<Flex, 3>(both)), topology.last().width);
-        let winners =
-            both.chunks(width).skip(1).step_by(2).flatten().map(|bits| bits.to_bits().cast_signed());
-        Kept::Winners(to_flex(winners.collect(), [both.len() / 2]))
-    });
-    let saved = gradient::Saved { operands: on_flex(&points, &weights, &biases), topology, kept };
-    let found = Flex::backward(saved, primitive::<Flex, 3>(gradient), points.is_tracked());
-    let roots = [
-        (points.flatten(0, 2), found.points),
-        (weights, found.weights),
-        (biases.flatten(0, 1), found.biases),
-    ];
-    let root = |(operand, gradient): (Tensor<1>, Option<_>)| {
-        let gradient = Tensor::<1>::from_primitive::<Flex>(Flex::float_reshape(gradient?, operand.shape()));
-        Some(with_gradient(operand, Tensor::<1>::zeros([1], &gradient.device()), move |_| gradient.clone()))
-    };
-    Tensor::cat(roots.into_iter().filter_map(root).collect(), 0).sum()
-}
-
-fn on_flex(points: &Tensor<3>, weights: &Tensor<1>, biases: &Tensor<2>) -> Operands<FloatTensor<Flex>> {
-    Operands {
-        points: primitive::<Flex, 3>(points.clone().without_autodiff()),
-        weights: primitive::<Flex, 1>(weights.clone().without_autodiff()),
-        biases: primitive::<Flex, 2>(biases.clone().without_autodiff()),
-    }
 }
 
 fn apply<const D: usize>(points: Tensor<3>, layers: &[PointLayer], reduce: Reduce) -> Tensor<D> {

@@ -74,7 +74,7 @@ impl Topology {
         self.widths().skip(1).sum()
     }
 
-    pub(crate) fn output_shape(&self, patches: usize, points: usize) -> Vec<usize> {
+    pub(super) fn output_shape(&self, patches: usize, points: usize) -> Vec<usize> {
         let width = self.last().width;
         match self.reduce {
             Reduce::None => vec![patches, points, width],

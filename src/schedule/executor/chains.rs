@@ -23,10 +23,10 @@ impl Executor<'_> {
             self.coefficients(norm)
         });
         match pass {
-            ChainPass::Output => Some(chain.forward(&tensors, &operands)),
+            ChainPass::Output => Some(chain.forward(tensors, &operands)),
             ChainPass::Moments => {
                 let count = operands[0].dims()[..4].iter().product();
-                sums?.0.add_moments(count, chain.moments(&tensors, &operands), self.split);
+                sums?.0.add_moments(count, chain.moments(tensors, &operands), self.split);
                 None
             }
             ChainPass::Backward => {
@@ -36,7 +36,7 @@ impl Executor<'_> {
                         self.coefficients(chain.end).into(),
                         self.corrections[&chain.end].clone(),
                     ),
-                    Reduce::None | Reduce::Max => Upstream::Output(rest.remove(0), rest.pop()),
+                    Reduce::None | Reduce::Max => Upstream::Output(rest.remove(0), rest.pop().map(Box::new)),
                 };
                 let (of_tensors, of_inputs) = chain.backward(tensors, (operands, tracked), upstream);
                 sums.into_iter().for_each(|(carried, window)| carried.add(0, of_tensors.clone(), window));
@@ -46,15 +46,17 @@ impl Executor<'_> {
     }
 
     fn coefficients(&self, norm: NodeId) -> [Tensor<1>; 3] {
-        let (graph, statistics) =
-            (&self.program.graph, self.program.uses_batch(norm).then(|| &self.state.statistics[&norm]));
+        let (graph, statistics) = (
+            &self.program.graph,
+            self.program.uses_batch(norm).then(|| &self.state.shared.statistics[&norm]),
+        );
         graph.norm_at(norm).coefficients(&graph.nodes[norm].own(&self.state.tensors), statistics)
     }
 
     /// Hands out this rank's `total` of a backward pass.
     pub(super) fn finish_chain(&mut self, index: usize, total: Tensor<1>) {
-        let (graph, mut first) = (&self.program.graph, 0);
-        for (node, lens) in self.program.chains[index].gradient_layout(graph) {
+        let (graph, chain, mut first) = (&self.program.graph, &self.program.chains[index], 0);
+        for (node, lens) in chain.gradient_layout(graph) {
             for (place, len) in lens.into_iter().enumerate() {
                 let part = total.clone().narrow(0, first, len);
                 first += len;
@@ -62,7 +64,10 @@ impl Executor<'_> {
                     let earlier = self.chain_sums.remove(&node).unwrap_or_else(|| part.zeros_like());
                     self.chain_sums.insert(node, earlier + part);
                 } else {
-                    self.add_gradient(graph.nodes[node].tensors[place], part);
+                    let of_weight = chain.levels.iter().find(|level| level.linear == node && place == 0);
+                    let gradient =
+                        of_weight.into_iter().fold(part, |parts, level| level.joined_weight(parts));
+                    self.add_gradient(graph.nodes[node].tensors[place], gradient);
                 }
             }
         }

@@ -11,7 +11,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::extents::Extents;
 use super::instructions::{Action, Instruction, Schedule, Stage};
-use super::program::{ChainPass, DeferredNodes, Program, StepId, Task};
+use super::program::{ChainPass, DeferredNodes, Program, Sharing, StepId, Task};
 use super::spill::SpillFile;
 use super::store::{Part, Shelves, Store};
 use super::totals::Totals;
@@ -28,21 +28,29 @@ use crate::random::Key;
 /// Gives an array's samples, and the range of each one's first axis, flat.
 pub(crate) type Load<'a> = &'a mut dyn FnMut(usize, Range<usize>, Range<usize>) -> Result<Tensor<1>>;
 
+/// What a loss leaves for a later one that runs the same nodes.
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// Of the norms that have run in this step.
+    pub(crate) statistics: HashMap<NodeId, BatchStatistics>,
+    /// By the node and the chunk's first sample; see [`Target::shares_outputs`](super::Target::shares_outputs).
+    outputs: HashMap<(NodeId, usize), Tensor<5>>,
+}
+
 /// What the losses of one step read and leave behind.
 pub(crate) struct StepState {
     /// The graph's. A loss takes its batch into the running statistics among them.
     pub(crate) tensors: Vec<Tensor<1>>,
     /// For each of those, this rank's share of the gradient of the losses so far.
     pub(crate) gradients: Vec<Option<Tensor<1>>>,
-    /// Of the norms that have run in this step.
-    pub(crate) statistics: HashMap<NodeId, BatchStatistics>,
+    pub(crate) shared: Shared,
     /// Of the step's masks. `None` in eval mode.
     pub(crate) dropout: Option<Key>,
 }
 
 impl StepState {
     pub(crate) fn new(tensors: Vec<Tensor<1>>) -> Self {
-        Self { gradients: vec![None; tensors.len()], tensors, statistics: HashMap::new(), dropout: None }
+        Self { gradients: vec![None; tensors.len()], tensors, shared: Shared::default(), dropout: None }
     }
 
     pub(crate) fn add_gradient(&mut self, tensor: usize, term: Tensor<1>) {
@@ -55,7 +63,7 @@ impl StepState {
             return Err(chunk::Error::OneValue.into());
         }
         graph.norm_at(norm).update(&graph.nodes[norm].tensors, &statistics, &mut self.tensors);
-        self.statistics.insert(norm, statistics);
+        self.shared.statistics.insert(norm, statistics);
         Ok(())
     }
 }
@@ -296,6 +304,15 @@ impl<'a> Executor<'a> {
                 }
                 None
             }
+            Task::Layer(direction) if step.sharing == Some(Sharing::Leaves) => {
+                let output = self.run_layer(id, direction, part, inputs, &carried.weights);
+                self.state.shared.outputs.insert((step.node, window.samples.start), output.clone());
+                Some(output)
+            }
+            Task::Layer(_) if step.sharing == Some(Sharing::Takes) => {
+                let left = self.state.shared.outputs.remove(&(step.node, window.samples.start));
+                Some(left.expect("an earlier loss has left it"))
+            }
             Task::Layer(direction) => {
                 let result = self.run_layer(id, direction, part, inputs, &carried.weights);
                 let computed = program.computes(id, slices);
@@ -309,6 +326,10 @@ impl<'a> Executor<'a> {
             Task::AddToTotal(direction) => {
                 let terms = self.run_layer(id, direction, part, inputs, &carried.weights);
                 self.totals.add(id, &window.samples, terms);
+                None
+            }
+            Task::GatherForLoss => {
+                self.totals.add(id, &window.samples, inputs.remove(0).raw);
                 None
             }
             Task::ReadTotal(sum) => {
@@ -398,7 +419,8 @@ impl<'a> Executor<'a> {
             let norm_act = match norm {
                 Some(norm) => {
                     let own = self.program.graph.nodes[norm].own(&self.state.tensors);
-                    let statistics = self.program.uses_batch(norm).then(|| &self.state.statistics[&norm]);
+                    let statistics =
+                        self.program.uses_batch(norm).then(|| &self.state.shared.statistics[&norm]);
                     self.program.graph.norm_at(norm).deferred(&own, statistics, activation)
                 }
                 None => deferred_activation(raw, activation),
@@ -423,6 +445,15 @@ impl<'a> Executor<'a> {
                 }
             }
             Task::AddToTotal(_) => self.totals.finish(id, self.split),
+            Task::GatherForLoss => {
+                self.totals.finish(id, self.split);
+                let call = program.call(id, self.split.samples, &(0..1));
+                self.totals.replace(id, call.input_dims(0), &device, |outputs| {
+                    let (sums, gradient) = program.loss().with_gradient(vec![outputs.into()], 0..1, &call);
+                    self.loss = sums.map(Tensor::into_scalar);
+                    gradient
+                });
+            }
             Task::Chain(chain, ChainPass::Backward) => {
                 self.finish_chain(chain, carried.total(0, &device).expect("a rank has a chunk"));
             }
@@ -464,7 +495,7 @@ impl<'a> Executor<'a> {
     fn finish_gradient_sums(&mut self, step: StepId, own: Tensor<1>) {
         let (id, node) = (self.program.steps[step].node, self.program.node(step));
         let norm = self.program.graph.norm_at(id);
-        let statistics = self.program.uses_batch(id).then(|| self.state.statistics[&id].clone());
+        let statistics = self.program.uses_batch(id).then(|| self.state.shared.statistics[&id].clone());
         if let Some(statistics) = &statistics {
             let whole = Sum::of_all_ranks(own.clone(), self.split);
             self.corrections.insert(id, norm.correction(whole.reshape([2, -1]), statistics));

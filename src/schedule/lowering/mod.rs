@@ -4,8 +4,8 @@ mod chains;
 
 use std::collections::HashMap;
 
-use super::program::{DeferredNodes, Operand, Program, Step, StepId, Task, in_chains};
-use crate::graph::{Activation, Direction, GradientRule, Layer, NodeId, NormWork, Op, Reach};
+use super::program::{DeferredNodes, Operand, Program, Sharing, Step, StepId, Task, in_chains};
+use crate::graph::{Activation, Conv, Direction, GradientRule, Layer, NodeId, NormWork, Op, Reach};
 
 /// Gives a program its steps.
 pub(super) fn lower(program: &mut Program) {
@@ -27,6 +27,9 @@ pub(super) fn lower(program: &mut Program) {
         lowering.add_backward_steps();
     }
     lowering.delay_sources();
+    if program.target.is_some_and(|target| target.shares_outputs) {
+        lowering.share_outputs();
+    }
     let Lowering { steps, chain_steps, packed_shapes, .. } = lowering;
     (program.steps, program.first_backward) = (steps, first_backward);
     program.tracked = chain_steps.into_iter().map(|steps| steps.tracked).collect();
@@ -88,7 +91,7 @@ impl Lowering<'_> {
         let inherits =
             |operand: &Operand| self.has_halo[operand.value] && self.steps[operand.value].stage == stage;
         self.has_halo.push(operands.iter().any(|operand| widens(operand) || inherits(operand)));
-        self.steps.push(Step { task, node, operands, result_of, reach, stage });
+        self.steps.push(Step { task, node, operands, result_of, reach, stage, sharing: None });
         self.steps.len() - 1
     }
 
@@ -114,7 +117,12 @@ impl Lowering<'_> {
             return self.push(Task::Layer(direction), node, operands, result_of);
         }
         let sum = self.push(Task::AddToTotal(direction), node, operands, from);
-        let total = self.push(Task::ReadTotal(sum), node, Vec::new(), result_of);
+        self.push_total(sum, result_of)
+    }
+
+    /// Reads the total of a `sum`, once its stage has ended.
+    fn push_total(&mut self, sum: StepId, result_of: NodeId) -> StepId {
+        let total = self.push(Task::ReadTotal(sum), self.steps[sum].node, Vec::new(), result_of);
         self.delay(total, sum);
         total
     }
@@ -128,6 +136,17 @@ impl Lowering<'_> {
             }
             for read in &step.operands {
                 first_read[read.value] = first_read[read.value].min(step.stage);
+            }
+        }
+    }
+
+    /// Marks the convolutions that exactly one other loss reads too.
+    fn share_outputs(&mut self) {
+        let Program { graph, source, end, .. } = self.program;
+        let (losses, is_repeated) = (source.reading_losses(), source.repeated_nodes(*end));
+        for step in self.steps.iter_mut().filter(|step| step.task == Task::Layer(Direction::Forward)) {
+            if losses[step.node] == 2 && graph.nodes[step.node].layer::<Conv>().is_some() {
+                step.sharing = Some(if is_repeated[step.node] { Sharing::Takes } else { Sharing::Leaves });
             }
         }
     }
@@ -178,7 +197,10 @@ impl Lowering<'_> {
                     let from = node.inputs.first().copied().unwrap_or(id);
                     output = Some(self.push_layer(Direction::Forward, id, operands, [from, id]));
                 }
-                (Op::Loss(_), _) => output = Some(self.push(Task::Loss, id, operands, node.inputs[0])),
+                (Op::Loss(loss), _) => {
+                    let task = if loss.ties_samples() { Task::GatherForLoss } else { Task::Loss };
+                    output = Some(self.push(task, id, operands, node.inputs[0]));
+                }
                 (Op::Norm(_), _) => {
                     let deferred =
                         Some(DeferredNodes { node: id, norm: Some(id), activation: Activation::IDENTITY });
@@ -210,7 +232,11 @@ impl Lowering<'_> {
         let (graph, end) = (&self.program.graph, self.program.end);
         // For each node, the gradient of its output so far.
         let mut gradients: Vec<Option<StepId>> = vec![None; graph.nodes.len()];
-        gradients[end] = Some(self.lowered(end).output.value);
+        let loss = self.lowered(end).output.value;
+        gradients[end] = Some(match self.steps[loss].task {
+            Task::GatherForLoss => self.push_total(loss, self.steps[loss].result_of),
+            _ => loss,
+        });
         for (id, node) in graph.nodes.iter().enumerate().rev() {
             let found = match (&node.op, gradients[id].map(|gradient| (gradient, self.lowered(id)))) {
                 _ if self.is_in_chain[id] => self.add_chain_backward(id, gradients[id]),

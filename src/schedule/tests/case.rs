@@ -108,7 +108,7 @@ impl Case {
     }
 
     pub(super) fn target(&self) -> Target {
-        Target { loss: self.graph.loss(""), trained: "", follows_another: false }
+        Target { loss: self.graph.loss(""), trained: "", follows_another: false, shares_outputs: false }
     }
 
     pub(super) fn program(&self, split: Split, is_fused: bool, threads: usize) -> Arc<Program> {

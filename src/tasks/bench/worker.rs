@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::models::Work;
+use crate::models::state::State;
 use crate::schedule::plan::Plan;
 use crate::schedule::planner::Job;
 use crate::system::device;
@@ -94,9 +95,9 @@ pub(crate) fn work(subject: &Subject, runs: usize, result: &Path) -> Result<Timi
         }
         Work::Train | Work::Score => {
             let mut session = Session::open(config, source, plan)?;
-            session.step(1, &mut |model, outcome| {
+            session.step(1, &mut |model, update| {
                 let mut gradients =
-                    model.tensors().into_iter().filter_map(|(entry, _)| outcome.gradients.of(entry.id));
+                    model.tensors().into_iter().filter_map(|(entry, _)| update.gradients.of(entry.id));
                 gradients.try_for_each(|gradient| file.append(bytemuck::cast_slice(&gradient.values())))
             })?;
             time(runs, |run| session.step(2 + run, &mut |_, _| Ok(())).map(drop))

@@ -161,7 +161,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
 /// For the loss that saves most.
 fn saved_by_pytorch(subject: &Subject, source: &dyn Source) -> Option<usize> {
     let model = &subject.config.model;
-    let (graph, mut most) = (model.definition.graph().filter(|_| !subject.inference)?, 0);
+    let (graph, mut most) = ((!subject.inference).then(|| model.definition.graph())?, 0);
     for objective in model.architecture.objectives() {
         for loss in objective.losses {
             most = most.max(graph.saved_by_pytorch(graph.loss(loss), source.shapes(), objective.parameters));
@@ -253,9 +253,7 @@ impl Layer {
         let chosen = chosen.layers.iter().find(|layer| layer.name == plain.name).cloned().unwrap_or_default();
         let trained = if subject.inference { 0 } else { plain.parameters };
         let mut shape = plain.shape.clone();
-        if let Some(axes) =
-            subject.config.model.definition.graph().and_then(|graph| graph.shown_axes.get(&plain.name))
-        {
+        if let Some(axes) = subject.config.model.definition.graph().shown_axes.get(&plain.name) {
             let len =
                 |axis: &Option<usize>| axis.and_then(|axis| plain.shape.get(axis + 1)).copied().unwrap_or(1);
             shape.splice(1.., axes.iter().map(len));

@@ -34,6 +34,11 @@ fn flattened(geometry: &Geometry) -> Geometry {
     Geometry { samples: 1, fine: Side { size, ..fine }, coarse: Side { size, ..coarse }, ..*geometry }
 }
 
+/// The most coarse positions in any tile.
+fn tile_rows(geometry: &Geometry) -> usize {
+    geometry.rows().clamp(1, ROWS)
+}
+
 fn patch_tile(geometry: &Geometry, rows: usize) -> Scratch {
     Scratch::zeros(rows, group_len(geometry) + PAD)
 }
@@ -63,20 +68,24 @@ pub(super) fn pack(isa: Isa, geometry: &Geometry, weights: Weights, is_transpose
     packed
 }
 
-/// The coarse positions in a tile, and in a piece of work. No sum depends on either.
-fn conv_pieces(geometry: &Geometry, threads: usize) -> [usize; 2] {
-    let tiles = geometry.rows().div_ceil(ROWS).next_multiple_of(threads);
-    let tile = geometry.rows().div_ceil(tiles).next_multiple_of(TILE_ROWS).max(ROWS / 5).min(geometry.rows());
-    [tile, tile * (tiles / (8 * threads)).clamp(1, 32)]
+/// The coarse positions that a thread's scratch holds, those in a tile, and those in a piece of work. The first never
+/// falls as the input grows. No sum depends on any.
+fn conv_pieces(geometry: &Geometry, threads: usize) -> [usize; 3] {
+    let rows = geometry.rows();
+    let tiles = rows.div_ceil(ROWS).next_multiple_of(threads);
+    let [room, tile] = [threads, tiles]
+        .map(|count| rows.div_ceil(count).next_multiple_of(TILE_ROWS).clamp(ROWS / 5, ROWS).min(rows));
+    [room, tile, tile * (tiles / (8 * threads)).clamp(1, 32)]
 }
 
 pub(super) fn conv(geometry: &Geometry, fine: &Reader, packed: &[Packed], bias: &[f32], output: &mut [f32]) {
     let (geometry, channels) = (&flattened(geometry), geometry.coarse.channels);
-    let (groups, [tile, piece]) = (groups(geometry), conv_pieces(geometry, rayon::current_num_threads()));
+    let (groups, [room, tile, piece]) =
+        (groups(geometry), conv_pieces(geometry, rayon::current_num_threads()));
     let is_dense = channels.is_multiple_of(PAD);
     let scratch = || {
-        let sums = Scratch::zeros(if is_dense { 0 } else { tile }, channels);
-        (patch_tile(geometry, tile), sums, Prefetch::default())
+        let sums = Scratch::zeros(if is_dense { 0 } else { room }, channels);
+        (patch_tile(geometry, room), sums, Prefetch::default())
     };
     let pieces = ranges(0..geometry.rows(), piece).zip(output.chunks_mut(piece * channels));
     for_each(pieces, scratch, |(patches, sums, ahead), (own, mut rest)| {
@@ -107,12 +116,12 @@ pub(super) fn conv(geometry: &Geometry, fine: &Reader, packed: &[Packed], bias: 
 
 /// The bytes that may outlast a call, and the others. So it is with each `scratch_bytes` of these kernels.
 pub(super) fn conv_scratch_bytes(geometry: &Geometry, threads: usize) -> [usize; 2] {
-    let (len, channels, [tile, piece]) =
+    let (len, channels, [room, _, piece]) =
         (group_len(geometry), geometry.coarse.channels, conv_pieces(geometry, threads));
-    let sums = Scratch::bytes(if channels.is_multiple_of(PAD) { 0 } else { tile }, channels);
+    let sums = Scratch::bytes(if channels.is_multiple_of(PAD) { 0 } else { room }, channels);
     [
         Packed::many_bytes(geometry.terms().div_ceil(len), len, channels),
-        workers(threads, geometry.rows().div_ceil(piece)) * (patch_tile_bytes(geometry, tile) + sums),
+        workers(threads, geometry.rows().div_ceil(piece)) * (patch_tile_bytes(geometry, room) + sums),
     ]
 }
 
@@ -182,7 +191,8 @@ pub(super) fn transposed_conv(
             output.split_off_mut(..piece.fine.len(piece.samples)).expect("the pieces tile the output"),
         )
     });
-    let scratch = || (Scratch::zeros(ROWS, channels), patch_tile(geometry, ROWS), Prefetch::default());
+    let tile = tile_rows(geometry);
+    let scratch = || (Scratch::zeros(tile, channels), patch_tile(geometry, tile), Prefetch::default());
     for_each(pieces, scratch, |(inputs, patches, ahead), (piece, first, output)| {
         let fine_channels = piece.fine.channels;
         match bias.iter().any(|&bias| bias != 0.0) {
@@ -224,7 +234,8 @@ fn even_ranges(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 
 pub(super) fn transposed_scratch_bytes(geometry: &Geometry, threads: usize) -> [usize; 2] {
     let (len, channels) = (group_len(geometry), geometry.coarse.channels);
-    let each = patch_tile_bytes(geometry, ROWS) + Scratch::bytes(ROWS, channels);
+    let each =
+        patch_tile_bytes(geometry, tile_rows(geometry)) + Scratch::bytes(tile_rows(geometry), channels);
     let workers = workers(threads, Bands::new(geometry).count(geometry));
     [Packed::many_bytes(geometry.terms().div_ceil(len), channels, len), workers * each]
 }
@@ -260,8 +271,8 @@ pub(super) fn add_weight_sums(geometry: &Geometry, fine: &Reader, coarse: &Reade
     let (groups, Blocks { shape: [terms, columns], across, count, segment }) =
         (groups(geometry), Blocks::new(geometry));
     let scratch = || {
-        let [factors, sums] = [ROWS, terms].map(|rows| Scratch::zeros(rows, columns));
-        (patch_tile(geometry, ROWS), factors, sums, Prefetch::default())
+        let [factors, sums] = [tile_rows(geometry), terms].map(|rows| Scratch::zeros(rows, columns));
+        (patch_tile(geometry, tile_rows(geometry)), factors, sums, Prefetch::default())
     };
     let mut merged = 0;
     for_each_then_merge(
@@ -314,8 +325,9 @@ pub(super) fn weight_gradient(geometry: &Geometry, totals: &[Scratch]) -> Vec<f3
 
 pub(super) fn weight_scratch_bytes(geometry: &Geometry, threads: usize) -> [usize; 2] {
     let Blocks { shape: [terms, columns], count, segment, .. } = Blocks::new(geometry);
+    let rows = tile_rows(geometry);
     let each =
-        patch_tile_bytes(geometry, ROWS) + Scratch::bytes(ROWS, columns) + Scratch::bytes(terms, columns);
+        patch_tile_bytes(geometry, rows) + Scratch::bytes(rows, columns) + Scratch::bytes(terms, columns);
     [
         Scratch::many_bytes(count, terms, columns),
         workers(threads, count * geometry.rows().div_ceil(segment)) * each,

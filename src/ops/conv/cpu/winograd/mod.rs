@@ -16,7 +16,7 @@ use tiling::{Block, Destination, Operand, Room, Tiling};
 
 use super::positions::{at, for_each_product, products};
 use super::reader::Reader;
-use super::transform::sandwich;
+use super::transform::{TILE, sandwich};
 use super::{Weights, in_weight_order, ranges};
 use crate::ops::conv::Geometry;
 use crate::ops::kernel::{
@@ -27,14 +27,16 @@ use crate::size::{FLOAT, resident};
 
 const PLANE_TAPS: usize = 9;
 
-/// With fewer channels, or in a narrower image, the transforms cost more than they save. In slabs of an image, a value's
-/// rounding would depend on where its slab starts.
+/// With fewer channels, or in a narrower image, the transforms cost more than they save. With few, they pay only in tiles
+/// that are mostly full. In slabs of an image, a value's rounding would depend on where its slab starts.
 pub(super) fn serves(geometry: &Geometry) -> bool {
     let Geometry { fine, coarse, kernel, stride, dilation, .. } = *geometry;
+    let ([_, height, width], channels) = (coarse.size, fine.channels.min(coarse.channels));
+    let fills_tiles = 2 * height * width >= height.next_multiple_of(TILE) * width.next_multiple_of(TILE);
     (kernel == [3; 3] || kernel == [1, 3, 3] && !geometry.has_slabs)
         && (stride, dilation) == ([1; 3], [1; 3])
-        && fine.channels.min(coarse.channels) >= 8
-        && coarse.size[2] >= 3
+        && channels >= if fills_tiles { 8 } else { 32 }
+        && width >= 3
 }
 
 /// What each position sums over: the fine channels of each plane of the kernel.

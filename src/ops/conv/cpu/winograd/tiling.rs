@@ -101,7 +101,9 @@ impl<'a> Tiling<'a> {
         // Blocks are as deep as they can be, since their halo is transformed twice.
         let planes =
             if halo == 0 { 1 } else { evenly(depth, rows / all.min(if is_shared { 12 } else { TILE_ROWS })) };
-        let tiles = evenly(all, (rows / planes).min((rows + rows / 4) / (planes + halo)));
+        let most_tiles = (rows / planes).min((rows + rows / 4) / (planes + halo)).max(1);
+        // Even blocks share the work out best. A shared one stays full, so that a larger grid takes no less scratch.
+        let tiles = if is_shared { all.min(most_tiles) } else { evenly(all, most_tiles) };
         let strip_len = evenly(across, STRIP_CHANNELS / widest);
         let blocks = all.div_ceil(tiles) * depth.div_ceil(planes);
         let segment = if is_shared { 1 } else { blocks.div_ceil(SEGMENTS).clamp(shortest, 64) };

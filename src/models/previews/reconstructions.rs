@@ -3,18 +3,15 @@
 use burn::tensor::Tensor;
 use plotters::prelude::*;
 
-use super::{Config, dry_run};
 use crate::cloud::FEATURES;
-use crate::data::Batch;
+use crate::data::{Batch, DryBatch};
 use crate::error::Result;
-use crate::memory::ledger::{Kind, Ledger};
-use crate::memory::tape::Value;
+use crate::memory::ledger::Kind;
 use crate::models::state::values;
-use crate::models::{Model, Part, Preview, Work};
+use crate::models::{Definition, Model, Part, Preview};
 use crate::ops::chamfer;
 use crate::render::plot::{self, Canvas, Drawn, FONT, Figure, PALETTE};
 use crate::schedule::plan::{Plan, Strategy};
-use crate::schedule::replay::DryPass;
 use crate::size::FLOAT;
 
 const SCORED_PATCHES: usize = 32;
@@ -22,7 +19,7 @@ const DRAWN_PATCHES: usize = 4;
 const DRAWN_POINTS: usize = 256;
 const ANGLES: [&str; 3] = ["centre normal to offset", "point normal to offset", "between normals"];
 
-pub(super) fn preview(model: &dyn Model, batch: Batch) -> Result<Preview> {
+pub(in crate::models) fn preview(model: &Model, batch: Batch) -> Result<Preview> {
     let mut batch = batch.truncated(SCORED_PATCHES);
     let (mut patches, mut rebuilt) = (Vec::new(), Vec::new());
     for samples in batch.split.chunks() {
@@ -47,13 +44,13 @@ pub(super) fn preview(model: &dyn Model, batch: Batch) -> Result<Preview> {
     })
 }
 
-pub(super) fn dry_run(config: &Config, ledger: &Ledger, plan: &Plan, [patches, points]: [usize; 2]) {
-    let (scored, sheet) = (patches.min(SCORED_PATCHES), config.grid * config.grid);
+/// A reconstruction has `sheet` points.
+pub(in crate::models) fn dry_run(sheet: usize, definition: &Definition, plan: &Plan, mut batch: DryBatch) {
+    batch.split.samples = batch.split.samples.min(SCORED_PATCHES);
+    let (ledger, scored, points) = (batch.ledger, batch.split.samples, batch.shapes[0][0]);
     let both = scored * (points + sheet) * FEATURES * FLOAT;
-    let all = ledger.hold(Kind::Data, both);
-    let chunk = Value::constant(all.clone(), vec![scored.min(plan.chunk), points, FEATURES]);
-    let mut pass = DryPass::new(ledger, &Plan { strategy: Strategy::Fused, ..*plan }, false);
-    drop(dry_run::dry_run(config, &mut pass, Work::Infer(Part::Whole), chunk));
+    let _all = ledger.hold(Kind::Data, both);
+    drop(definition.dry_run_inference(plan, Part::Whole, &batch));
     ledger.layer("");
     // The joined and the shuffled copies, and the nearest indices.
     ledger.touch(

@@ -1,5 +1,6 @@
 //! A graph with its weights.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -7,8 +8,8 @@ use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
 
 use super::state::{Change, Layout, State, StateEntry};
-use super::{Model, Objective, Part, Step, Update};
-use crate::chunk::{Outcome, ParameterGradients};
+use super::{Architecture, Objective, Part};
+use crate::chunk::ParameterGradients;
 use crate::config::Choice;
 use crate::data::{Batch, Piece};
 use crate::error::Result;
@@ -16,9 +17,31 @@ use crate::graph::{Graph, NodeId, Role, TensorSpec, whole, widened};
 use crate::ops::is_on_gpu;
 use crate::random::{Key, Purpose};
 use crate::schedule::plan::{Plan, Strategy};
-use crate::schedule::{Evaluation, Executor, Progress, Scheduler, Setting, StepState};
+use crate::schedule::spill::SpillFile;
+use crate::schedule::{Evaluation, Executor, Progress, Schedule, Scheduler, Setting, Shared, StepState};
 
-pub(super) struct GraphModel {
+/// How to differentiate one objective of a step.
+pub(crate) struct Step<'a> {
+    /// Its place among the architecture's.
+    pub(crate) objective: usize,
+    /// Of dropout's masks. All objectives of a step share it, since they may run the same node again.
+    pub(crate) dropout: Key,
+    /// One for each loss, or none where the strategy needs none.
+    pub(crate) schedules: &'a [Schedule],
+    pub(crate) spill: Option<&'a SpillFile>,
+    /// What the step's earlier objectives have left.
+    pub(crate) shared: &'a mut Shared,
+}
+
+/// What an objective has found on the whole batch. The model is still unchanged.
+pub(crate) struct Update {
+    pub(crate) loss: f64,
+    pub(crate) gradients: ParameterGradients,
+    /// New values for the tensors that are not trained.
+    pub(crate) buffers: HashMap<ParamId, Tensor<1>>,
+}
+
+pub(crate) struct Model {
     scheduler: Scheduler,
     objectives: &'static [Objective],
     /// Both in the order of the graph's tensors. None has autodiff.
@@ -28,7 +51,7 @@ pub(super) struct GraphModel {
     progress: Mutex<Progress>,
 }
 
-impl GraphModel {
+impl Model {
     pub(super) fn new(
         graph: Arc<Graph>,
         objectives: &'static [Objective],
@@ -54,6 +77,15 @@ impl GraphModel {
         };
         let (entries, tensors) = graph.tensors.iter().map(|spec| (entry(spec), tensor(spec))).unzip();
         Self { scheduler: Scheduler::new(graph), objectives, entries, tensors, progress: Mutex::default() }
+    }
+
+    /// With its initial weights.
+    pub(super) fn of(architecture: &dyn Architecture, seed: u64, device: &Device) -> Self {
+        Self::new(architecture.definition().scheduler.graph, architecture.objectives(), seed, device)
+    }
+
+    pub(super) fn graph(&self) -> &Arc<Graph> {
+        &self.scheduler.graph
     }
 
     /// One loss by Burn's autodiff, on the whole batch.
@@ -82,7 +114,7 @@ impl GraphModel {
             leaf.grad_remove(&mut found).into_iter().for_each(|gradient| state.add_gradient(index, gradient));
         }
         for (norm, statistics) in statistics {
-            if !state.statistics.contains_key(&norm) {
+            if !state.shared.statistics.contains_key(&norm) {
                 state.observe(&self.scheduler.graph, norm, statistics)?;
             }
         }
@@ -94,29 +126,12 @@ impl GraphModel {
         let kernels = plan.kernels(is_on_gpu(batch.device()));
         self.scheduler.evaluation(end, Setting { shapes: batch.shapes(), split: batch.split, kernels })
     }
-}
 
-fn loader(batch: &mut Batch) -> impl FnMut(usize, Range<usize>, Range<usize>) -> Result<Tensor<1>> {
-    |array, samples, slices| batch.flat(Piece { array, samples, slices })
-}
-
-impl State for GraphModel {
-    fn tensors(&self) -> Vec<(StateEntry, Tensor<1>)> {
-        self.entries.iter().cloned().zip(self.tensors.iter().cloned()).collect()
-    }
-
-    fn replace(&mut self, change: Change) {
-        let old = std::mem::take(&mut self.tensors);
-        self.tensors = self.entries.iter().zip(old).map(|(entry, tensor)| change(entry, tensor)).collect();
-    }
-}
-
-impl Model for GraphModel {
-    fn differentiate(&self, batch: &mut Batch, step: Step) -> Result<Update> {
+    pub(crate) fn differentiate(&self, batch: &mut Batch, step: Step) -> Result<Update> {
         let (split, Objective { parameters: trained, losses, .. }) =
             (batch.split, &self.objectives[step.objective]);
         let (mut state, mut loss) = (StepState::new(self.tensors.clone()), 0.0);
-        (state.statistics, state.dropout) = (std::mem::take(step.statistics), Some(step.dropout));
+        (state.shared, state.dropout) = (std::mem::take(step.shared), Some(step.dropout));
         for (index, name) in losses.iter().enumerate() {
             loss += match step.schedules.get(index) {
                 Some(schedule) => {
@@ -127,18 +142,20 @@ impl Model for GraphModel {
                 }
             };
         }
-        let StepState { tensors, gradients, statistics, .. } = state;
-        *step.statistics = statistics;
+        let StepState { tensors, gradients, shared, .. } = state;
+        *step.shared = shared;
         let own =
             self.entries.iter().zip(gradients).filter_map(|(entry, gradient)| Some((entry.id, gradient?)));
         let buffers = self.entries.iter().zip(tensors).filter(|(entry, _)| !entry.is_trained);
         Ok(Update {
-            outcome: Outcome::new(loss, ParameterGradients::of_all_ranks(own, split)),
+            loss,
+            gradients: ParameterGradients::of_all_ranks(own, split),
             buffers: buffers.map(|(entry, tensor)| (entry.id, tensor)).collect(),
         })
     }
 
-    fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
+    /// The first objective's loss in eval mode, and how many terms it is the mean of.
+    pub(crate) fn score(&self, batch: &mut Batch, strategy: Strategy) -> Result<(f64, f64)> {
         let (mut sum, mut terms) = (0.0, 0.0);
         for name in self.objectives[0].losses {
             let evaluation = self.evaluation(self.scheduler.graph.loss(name), batch, strategy);
@@ -148,7 +165,8 @@ impl Model for GraphModel {
         Ok((sum, terms))
     }
 
-    fn infer(
+    /// In eval mode: `[samples, values of an output]`, for one chunk.
+    pub(crate) fn infer(
         &self,
         part: Part,
         batch: &mut Batch,
@@ -161,5 +179,20 @@ impl Model for GraphModel {
             Some(output) => output.flatten(1, 4),
             None => Tensor::zeros([1, 0], &Device::flex()),
         })
+    }
+}
+
+fn loader(batch: &mut Batch) -> impl FnMut(usize, Range<usize>, Range<usize>) -> Result<Tensor<1>> {
+    |array, samples, slices| batch.flat(Piece { array, samples, slices })
+}
+
+impl State for Model {
+    fn tensors(&self) -> Vec<(StateEntry, Tensor<1>)> {
+        self.entries.iter().cloned().zip(self.tensors.iter().cloned()).collect()
+    }
+
+    fn replace(&mut self, change: Change) {
+        let old = std::mem::take(&mut self.tensors);
+        self.tensors = self.entries.iter().zip(old).map(|(entry, tensor)| change(entry, tensor)).collect();
     }
 }
