@@ -32,7 +32,7 @@ fn cases() -> impl Iterator<Item = (RunConfig, Vec<usize>)> {
                 ("size = 32\nchannels = 3\nwidth = 3\nlatent = 20", vec![5, 3, 32, 32]),
             ],
             "resnet" => [
-                ("width = 3\nclasses = 4", vec![7, 3, 70, 45]),
+                ("width = 3\nclasses = 4", vec![7, 3, 70, 47]),
                 ("width = 2\nclasses = 1\nloss = \"binary-cross-entropy\"", vec![5, 3, 65, 67]),
             ],
             "unet" => [
