@@ -9,7 +9,6 @@ import argparse
 import json
 import subprocess
 import tempfile
-import tomllib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ import jsonschema
 import numpy as np
 import onnx
 import onnxruntime
+import tomllib
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -11,6 +11,8 @@
 pub mod chunk;
 #[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
+pub mod embed;
 pub mod memory;
 pub mod models;
 pub mod nn;

@@ -38,7 +38,11 @@ const FIRST_RANKS_TURN: Duration = Duration::from_secs(2);
 
 /// Runs `leanburn` with these arguments, the program's name first.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let arguments: Vec<_> = arguments.into_iter().collect();
+    status(arguments.into_iter().collect()).into()
+}
+
+/// The same, with the exit status as a number.
+pub(crate) fn status(arguments: Vec<OsString>) -> u8 {
     let as_json = arguments.iter().any(|argument| argument == "--json");
     let outcome = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => {
@@ -85,7 +89,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         }
     };
     ranks::leave();
-    ExitCode::from(status)
+    status
 }
 
 fn print(text: &dyn std::fmt::Display) -> Result<()> {

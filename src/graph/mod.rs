@@ -102,6 +102,9 @@ pub(crate) enum Op {
     /// With its slope below zero.
     LeakyRelu(f32),
     Loss(Arc<dyn Loss>),
+    /// In the place of a loss: the caller takes the node's inputs, and later gives their gradients as further arrays.
+    /// It has a flag for each of the batch's own arrays, which says whether the caller wants that array's gradient.
+    Handover(Vec<bool>),
 }
 
 impl Graph {
@@ -126,6 +129,16 @@ impl Graph {
     pub(crate) fn add_loss(&mut self, name: &'static str, loss: impl Loss + 'static, inputs: &[NodeId]) {
         let node = self.push(loss.name(), Op::Loss(Arc::new(loss)), inputs, Vec::new());
         self.losses.push((name, node));
+    }
+
+    /// See [`Op::Handover`].
+    pub(crate) fn add_handover(&mut self, outputs: &[NodeId], tracked: Vec<bool>) -> NodeId {
+        self.push("", Op::Handover(tracked), outputs, Vec::new())
+    }
+
+    /// Whether a node is an array of the batch whose gradient the handover at `end` asks for.
+    pub(crate) fn is_tracked_input(&self, node: NodeId, end: NodeId) -> bool {
+        matches!((&self.nodes[node].op, &self.nodes[end].op), (&Op::Input(array), Op::Handover(tracked)) if tracked[array])
     }
 
     pub(crate) fn add_output(&mut self, name: &'static str, node: NodeId) {
@@ -272,7 +285,7 @@ impl Node {
             && match &self.op {
                 Op::Layer(layer) => !layer.has_kernel(kernels),
                 Op::Loss(loss) => !loss.has_kernel(),
-                Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) => false,
+                Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) | Op::Handover(_) => false,
             }
     }
 

@@ -105,7 +105,7 @@ impl BatchNorm {
     }
 
     /// Its weight, its bias, and the rest of its `own`.
-    pub(super) fn parts<'a, T>(&self, own: &'a [T]) -> (Option<&'a T>, Option<&'a T>, &'a [T]) {
+    pub(crate) fn parts<'a, T>(&self, own: &'a [T]) -> (Option<&'a T>, Option<&'a T>, &'a [T]) {
         let (parameters, buffers) = own.split_at(usize::from(self.has_weight) + usize::from(self.has_bias));
         (parameters.first().filter(|_| self.has_weight), parameters.last().filter(|_| self.has_bias), buffers)
     }

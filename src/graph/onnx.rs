@@ -47,7 +47,7 @@ pub(crate) fn add_nodes(
             Op::LeakyRelu(slope) => {
                 onnx.op_with("LeakyRelu", &[&own.inputs[0]], vec![("alpha", Attribute::Float(*slope))])
             }
-            Op::Loss(_) => unreachable!("no output depends on a loss"),
+            Op::Loss(_) | Op::Handover(_) => unreachable!("no output depends on a loss"),
         })
     });
     (output, !fixes_sizes.get())

@@ -30,17 +30,18 @@ impl Saved {
 }
 
 impl Graph {
-    /// The bytes that one sample adds to the saved tensors of the loss `end`, each storage counted once. The names of
-    /// the tensors that get gradients start with `trained`.
-    pub(crate) fn saved_by_pytorch(&self, end: NodeId, arrays: &[Vec<usize>], trained: &str) -> usize {
+    /// For each node, the bytes that one sample adds to the saved tensors of the loss `end`. A storage counts for the
+    /// first node that saves it. The names of the tensors that get gradients start with `trained`.
+    pub(crate) fn saved_by_pytorch(&self, end: NodeId, arrays: &[Vec<usize>], trained: &str) -> Vec<usize> {
         let (shapes, readers, count) = (self.shapes(end, arrays), self.readers(end), self.nodes.len());
         let len = |node: NodeId| shapes[node].iter().product::<usize>();
         // For each node, the one that owns its storage. The weights, and what follows from them alone, do not count.
         let mut owners = vec![None; count];
-        let (mut is_tracked, mut is_saved, mut extra_bytes) = (vec![false; count], vec![false; count], 0);
+        let (mut is_tracked, mut is_saved, mut bytes) =
+            (vec![false; count], vec![false; count], vec![0; count]);
         for (id, node) in self.nodes.iter().enumerate().filter(|(id, _)| readers[*id] > 0) {
             let saved = match &node.op {
-                Op::Input(_) => Saved::NOTHING,
+                Op::Input(_) | Op::Handover(_) => Saved::NOTHING,
                 Op::Layer(layer) => Saved::of(&**layer, node.inputs.len()),
                 Op::LeakyRelu(_) if !self.out_of_place.contains(&id) => {
                     Saved { output: true, ..Saved::NOTHING }
@@ -54,15 +55,19 @@ impl Graph {
             let trains = |&tensor: &usize| {
                 self.tensors[tensor].is_trained() && self.tensors[tensor].name.starts_with(trained)
             };
-            is_tracked[id] =
-                node.tensors.iter().any(trains) || node.inputs.iter().any(|&input| is_tracked[input]);
+            is_tracked[id] = self.is_tracked_input(id, end)
+                || node.tensors.iter().any(trains)
+                || node.inputs.iter().any(|&input| is_tracked[input]);
             if is_tracked[id] {
                 let values =
                     node.inputs.iter().copied().filter(|_| saved.inputs).chain(saved.output.then_some(id));
-                values.filter_map(|value| owners[value]).for_each(|owner| is_saved[owner] = true);
-                extra_bytes += saved.extra_bytes * len(id);
+                for owner in values.filter_map(|value| owners[value]) {
+                    bytes[id] +=
+                        if std::mem::replace(&mut is_saved[owner], true) { 0 } else { len(owner) * FLOAT };
+                }
+                bytes[id] += saved.extra_bytes * len(id);
             }
         }
-        extra_bytes + (0..count).filter(|&node| is_saved[node]).map(|node| len(node) * FLOAT).sum::<usize>()
+        bytes
     }
 }

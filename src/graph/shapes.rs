@@ -95,6 +95,14 @@ impl Graph {
         }
         layers
     }
+
+    /// The shape of one of those rows, with its axes in the order that the model's own code has them in.
+    pub(crate) fn shown_shape(&self, layer: &LayerUse) -> Vec<usize> {
+        let Some(axes) = self.shown_axes.get(&layer.name) else { return layer.shape.clone() };
+        let len =
+            |axis: &Option<usize>| axis.and_then(|axis| layer.shape.get(axis + 1)).copied().unwrap_or(1);
+        [layer.shape[0]].into_iter().chain(axes.iter().map(len)).collect()
+    }
 }
 
 /// Only images and grids have slices.
@@ -122,7 +130,7 @@ impl Node {
                 ));
             }
             Op::Norm(_) | Op::LeakyRelu(_) => inputs[0].into(),
-            Op::Loss(_) => Vec::new(),
+            Op::Loss(_) | Op::Handover(_) => Vec::new(),
         };
         match shape.iter().try_fold(1usize, |values, &len| values.checked_mul(len)) {
             Some(0) => Err("its output is empty".into()),

@@ -50,6 +50,7 @@ pub(crate) fn loss(
                 output
             }
             Op::LeakyRelu(slope) => reference::leaky_relu(inputs.remove(0), *slope),
+            Op::Handover(_) => unreachable!("only a schedule pauses"),
             Op::Loss(loss) => {
                 let [sum, weight] = loss.reference(inputs);
                 // A batch without a label has a loss of 0.
@@ -81,6 +82,7 @@ pub(crate) fn dry_run(
             Op::Norm(_) => tape.batch_norm(&node.name, inputs.remove(0)),
             Op::LeakyRelu(slope) => dry_run_activation(tape, &node.name, inputs.remove(0), *slope),
             Op::Loss(loss) => loss.dry_run(tape, inputs),
+            Op::Handover(_) => unreachable!("only a schedule pauses"),
         })
     });
     root
@@ -120,7 +122,7 @@ pub(crate) fn fused_output<E>(
                     },
                 }
             }
-            Op::Loss(_) => unreachable!("no output depends on a loss"),
+            Op::Loss(_) | Op::Handover(_) => unreachable!("no output depends on a loss"),
         })
     })?;
     Ok(output.activate())

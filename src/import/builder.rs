@@ -117,7 +117,7 @@ impl Builder {
     }
 
     /// A batch that nothing is known of but its shape. Images and grids have their channels last.
-    pub(super) fn input(&mut self, shape: &[usize]) -> View {
+    pub(super) fn input(&mut self, array: usize, shape: &[usize]) -> View {
         let mut axes: Vec<_> = shape.iter().map(|&len| Axis::repeated(len)).collect();
         let has_batch = shape.first().is_some_and(|len| len.is_multiple_of(self.batch));
         if has_batch {
@@ -132,7 +132,7 @@ impl Builder {
         } else {
             order.iter().map(|&axis| axes[axis].len).collect()
         });
-        let node = self.graph.input(0);
+        let node = self.graph.input(array);
         self.view_of(node, axes, &order)
     }
 
@@ -300,7 +300,7 @@ impl Builder {
 }
 
 /// PyTorch's axes of a batch of this rank, in the order that the model's input and output have them.
-pub(super) fn array_order(rank: usize) -> Vec<usize> {
+pub(crate) fn array_order(rank: usize) -> Vec<usize> {
     Layout::ChannelsFirst.inner(&(1..rank).collect::<Vec<_>>())
 }
 

@@ -21,11 +21,13 @@ mod values;
 use std::collections::{HashMap, HashSet};
 
 use arguments::Arguments;
-use builder::{Axis, Builder, Lowered, View, array_order};
+pub(crate) use builder::array_order;
+use builder::{Axis, Builder, Lowered, View};
 use program::{VIEWS, check, is_in_place, last_sigmoid, needed_calls, whole_numbers};
 use values::{Content, Values};
 
-use crate::formats::pt2::{Argument, OperatorCall, Program};
+use crate::data::Layout;
+use crate::formats::pt2::{Argument, Declared, OperatorCall, Program};
 use crate::graph::{Function, Graph, Init, NodeId, Role, TensorSpec};
 
 /// The problems that a refusal lists.
@@ -69,12 +71,70 @@ impl Network {
     }
 }
 
-/// The error lists every call that stands in the way.
+/// A model with any number of inputs and outputs. Its inputs are the graph's arrays, in order.
+pub(crate) struct Imported {
+    pub(crate) graph: Graph,
+    pub(crate) inputs: Vec<Port>,
+    pub(crate) outputs: Vec<Port>,
+    /// The name of a last sigmoid that has been left out.
+    sigmoid: Option<String>,
+}
+
+/// An input or an output.
+pub(crate) struct Port {
+    pub(crate) node: NodeId,
+    /// Of one sample of the example, as the graph has it.
+    pub(crate) sample: Vec<usize>,
+    /// PyTorch's, with the axis of the samples.
+    rank: usize,
+}
+
+impl Port {
+    /// PyTorch's, for so many `samples`.
+    pub(crate) fn shape(&self, samples: usize) -> Vec<usize> {
+        [&[samples], &Layout::ChannelsFirst.outer(&self.sample)[..self.rank - 1]].concat()
+    }
+}
+
+impl Imported {
+    pub(crate) fn input_shapes(&self) -> Vec<Vec<usize>> {
+        self.inputs.iter().map(|input| input.sample.clone()).collect()
+    }
+}
+
+/// Of the first output. The error lists every call that stands in the way.
 pub(crate) fn network(program: &Program) -> Result<Network, String> {
+    if let count @ 2.. = program.inputs().count() {
+        return Err(format!("the model takes {count} tensors; wrap it in a module whose forward takes one"));
+    }
+    if let shape @ ([] | [_]) = &program.input.shape[..] {
+        return Err(format!(
+            "the example has the shape {shape:?}; it must be a batch of floats with 2 to 5 axes"
+        ));
+    }
     check(program)?;
+    let Imported { graph, mut inputs, mut outputs, sigmoid } =
+        import(program, &program.outputs[..1], last_sigmoid(program))?;
+    let (input, output) = (inputs.remove(0), outputs.remove(0));
+    Ok(Network {
+        graph,
+        logits: output.node,
+        sigmoid,
+        input_shape: input.sample,
+        output_shape: output.sample,
+    })
+}
+
+/// As [`network`], with nothing left out.
+pub(crate) fn with_all_outputs(program: &Program) -> Result<Imported, String> {
+    check(program)?;
+    import(program, &program.outputs, None)
+}
+
+/// As far as these `outputs`, and without the call at the place `sigmoid`.
+fn import(program: &Program, outputs: &[String], sigmoid: Option<usize>) -> Result<Imported, String> {
     let mut importer = Importer::new(program)?;
-    let (output, sigmoid) = (&program.outputs[0], last_sigmoid(program));
-    let (is_needed, mut problems, mut sigmoid_name) = (needed_calls(program), Vec::new(), None);
+    let (is_needed, mut problems, mut sigmoid_name) = (needed_calls(program, outputs), Vec::new(), None);
     for (index, call) in program.calls.iter().enumerate().filter(|(index, _)| is_needed[*index]) {
         importer.builder.name = importer.name_of(call);
         let outcome = if Some(index) == sigmoid {
@@ -88,7 +148,7 @@ pub(crate) fn network(program: &Program) -> Result<Network, String> {
             // Later calls are still checked, on results that have only a shape.
             for result in &call.results {
                 let shape: Vec<_> = result.shape.iter().map(|&len| len.max(1)).collect();
-                importer.values.define(&result.name, Content::View(importer.builder.input(&shape)));
+                importer.values.define(&result.name, Content::View(importer.builder.input(0, &shape)));
             }
         }
     }
@@ -103,15 +163,23 @@ pub(crate) fn network(program: &Program) -> Result<Network, String> {
     }
     let Importer { mut builder, values, .. } = importer;
     builder.name.clear();
-    let mut finish = || {
+    let mut finish = |output: &String| -> Lowered<Port> {
         let view = values.read(output, "", &mut builder)?;
         let view = builder.batched(&view).ok().filter(|view| view.axes[0].len == 1 && view.rank() <= 5);
         let view = view.ok_or("it needs the samples along its first axis, and at most five axes")?;
-        builder.dense(&view, &array_order(view.rank()))
+        let node = builder.dense(&view, &array_order(view.rank()))?;
+        Ok(Port { node, sample: builder.shapes[node].clone(), rank: view.rank() })
     };
-    let logits = finish().map_err(|problem| format!("the model's output: {problem}"))?;
-    let (input_shape, output_shape) = (builder.shapes[0].clone(), builder.shapes[logits].clone());
-    Ok(Network { graph: builder.graph, logits, sigmoid: sigmoid_name, input_shape, output_shape })
+    let outputs = outputs.iter().map(&mut finish).collect::<Lowered<_>>();
+    let outputs = outputs.map_err(|problem| format!("the model's output: {problem}"))?;
+    // The inputs are the first nodes.
+    let input = |(node, input): (NodeId, &Declared)| Port {
+        node,
+        sample: builder.shapes[node].clone(),
+        rank: input.shape.len(),
+    };
+    let inputs = program.inputs().enumerate().map(input).collect();
+    Ok(Imported { graph: builder.graph, inputs, outputs, sigmoid: sigmoid_name })
 }
 
 struct Importer<'a> {
@@ -153,7 +221,9 @@ impl<'a> Importer<'a> {
             values.define(&tensor.value.name, Content::State(place));
         }
         let mut builder = Builder::new(graph, program.input.shape[0]);
-        values.define(&program.input.name, Content::View(builder.input(&program.input.shape)));
+        for (array, input) in program.inputs().enumerate() {
+            values.define(&input.name, Content::View(builder.input(array, &input.shape)));
+        }
         for tensor in &program.constants {
             let value = |index| tensor.bits.get(index).map_or(f32::NAN, |&bits| f32::from_bits(bits));
             let view = builder.constant(&tensor.value.shape, value);

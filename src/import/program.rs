@@ -49,9 +49,23 @@ pub(super) const VIEWS: [&str; 33] = [
 /// Refuses a program that is too large, or in which a value is read before it is made.
 pub(super) fn check(program: &Program) -> Result<(), String> {
     let Declared { shape, is_float, .. } = &program.input;
-    if !(2..=5).contains(&shape.len()) || shape.contains(&0) || !is_float {
+    if !(1..=5).contains(&shape.len()) || shape.contains(&0) || !is_float {
         return Err(format!(
-            "the example has the shape {shape:?}; it must be a batch of floats with 2 to 5 axes"
+            "the example has the shape {shape:?}; it must be a batch of floats with at most 5 axes"
+        ));
+    }
+    let has_samples = |other: &&Declared| {
+        other.is_float
+            && other.shape.len() <= 5
+            && other.shape.first() == shape.first()
+            && !other.shape.contains(&0)
+    };
+    if let Some(Declared { name, shape: found, .. }) =
+        program.other_inputs.iter().find(|other| !has_samples(other))
+    {
+        return Err(format!(
+            "its input {name} has the shape {found:?}; it must be a batch of {} with at most 5 axes, of floats",
+            shape[0]
         ));
     }
     if program.calls.len() > MAX_CALLS {
@@ -83,7 +97,7 @@ pub(super) fn check(program: &Program) -> Result<(), String> {
         .iter()
         .map(|tensor| &tensor.value)
         .chain(program.constants.iter().map(|tensor| &tensor.value));
-    held.chain([&program.input]).try_for_each(|value| declare(value, &mut std::iter::empty()))?;
+    held.chain(program.inputs()).try_for_each(|value| declare(value, &mut std::iter::empty()))?;
     for call in &program.calls {
         let (first, others) =
             call.results.split_first().ok_or("the graph is damaged: a call has no result")?;
@@ -97,8 +111,8 @@ pub(super) fn is_in_place(call: &OperatorCall) -> bool {
     call.base_name().ends_with('_') && !call.base_name().ends_with("__")
 }
 
-/// For each call, whether the first output may depend on it. One that writes in place may change any view.
-pub(super) fn needed_calls(program: &Program) -> Vec<bool> {
+/// For each call, whether one of these `outputs` may depend on it. One that writes in place may change any view.
+pub(super) fn needed_calls<'a>(program: &'a Program, outputs: &'a [String]) -> Vec<bool> {
     let mut bases = HashMap::new();
     for call in &program.calls {
         if let Some(operand) =
@@ -110,8 +124,8 @@ pub(super) fn needed_calls(program: &Program) -> Vec<bool> {
     }
     let base = |name| *bases.get(name).unwrap_or(&name);
     let state: HashSet<_> = program.state.iter().map(|tensor| &tensor.value.name).collect();
-    let (mut read, mut read_bases) =
-        (HashSet::from([&program.outputs[0]]), HashSet::from([base(&program.outputs[0])]));
+    let (mut read, mut read_bases): (HashSet<_>, HashSet<_>) =
+        outputs.iter().map(|output| (output, base(output))).unzip();
     let mut is_needed = vec![false; program.calls.len()];
     for (index, call) in program.calls.iter().enumerate().rev() {
         let written = base(&call.results[0].name);

@@ -21,8 +21,8 @@ pub(crate) mod kernel;
 pub(crate) mod masked_max;
 pub(crate) mod point_mlp;
 pub(crate) mod resample;
-mod sliding_max;
-mod stream_max;
+pub(crate) mod sliding_max;
+pub(crate) mod stream_max;
 pub(crate) mod voxelize;
 pub(crate) mod window_count;
 

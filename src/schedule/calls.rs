@@ -89,6 +89,9 @@ impl Program {
             ..cost
         };
         match self.steps[id].task {
+            Task::Load(_) if self.hands_over() && !kernels.is_on_gpu => {
+                Cost { time: kernels.sweep_time(4 * len), ..Cost::default() }
+            }
             // A source reads, converts or cuts its samples on the host, which is slow beside a GPU.
             Task::Load(_) => Cost {
                 time: kernels.serial_sweep_time(len * if kernels.is_on_gpu { 300 } else { 8 }),
@@ -130,7 +133,7 @@ impl Program {
                 kernels,
             ),
             Task::Unpack(_) => Cost { time: kernels.sweep_time(2 * len), ..Cost::default() },
-            Task::FinishSums | Task::Output => Cost::default(),
+            Task::FinishSums | Task::Output(_) => Cost::default(),
         }
     }
 

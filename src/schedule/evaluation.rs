@@ -35,7 +35,7 @@ pub(crate) struct Evaluation {
 pub(crate) struct Progress {
     /// With the statistics of the norms that have no running ones.
     shared: Shared,
-    paused: Paused,
+    paused: Option<Paused>,
 }
 
 impl Evaluation {

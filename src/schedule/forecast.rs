@@ -108,6 +108,20 @@ impl Schedule {
         estimate
     }
 
+    /// What stays in memory while the caller has the outputs of a [handover](crate::graph::Op::Handover).
+    pub(crate) fn paused_bytes(&self, split: Split) -> usize {
+        let (costs, pause) = (Costs::default(), self.program.forward_stages());
+        let (run, mut bytes) = (DryRun::new(self, split, &costs), self.program.total_bytes(pause - 1));
+        for (index, boundary) in self.boundaries.iter().enumerate() {
+            bytes += if boundary.written_in < pause && pause <= boundary.last_read_in {
+                run.idle_bytes(index)
+            } else {
+                0
+            };
+        }
+        bytes + run.lingering_bytes
+    }
+
     /// Whether an array of the batch is among its boundaries.
     pub(crate) fn holds_data(&self) -> bool {
         self.boundaries.iter().any(|boundary| self.program.is_data(boundary.value))

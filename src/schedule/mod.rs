@@ -40,7 +40,7 @@ mod trace;
 mod window;
 
 pub(crate) use evaluation::{Evaluation, Progress};
-pub(crate) use executor::{Executor, Shared, StepState};
+pub(crate) use executor::{Emit, Executor, Paused, Shared, StepState};
 pub(crate) use forecast::{BoundaryUse, Estimate};
 pub(crate) use instructions::Schedule;
 pub(crate) use memo::Memo;

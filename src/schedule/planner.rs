@@ -1,6 +1,7 @@
 //! The fastest plan whose predicted peak fits.
 
 use std::iter::successors;
+use std::path::Path;
 
 use super::plan::{Boundaries, MemoryConfig, Plan, Spill, Storage, Strategy};
 use super::spill::refusal;
@@ -73,6 +74,12 @@ pub(crate) trait ScheduledJob {
     fn room(&self, plan: &Plan, limit: usize) -> usize;
     /// Of a step, summed over the threads. `None` unless its schedules fit the plan's room and take less than `to_beat`.
     fn time(&self, plan: &Plan, to_beat: f64) -> Option<f64>;
+
+    /// Refuses a spill folder for a `problem`, with what spilling all boundaries of such a `chunk` would need.
+    fn refuse_folder(&self, folder: &Path, problem: &str, chunk: usize) -> Error {
+        let storage = Storage { rule: Boundaries::Spill, spill: Some(Spill::USUAL_DISK), ..Storage::REPLAY };
+        refusal(folder, problem, self.file_bytes(&Plan { storage, ..Plan::lean(Strategy::Fused, chunk, 1) }))
+    }
 }
 
 /// What the user has fixed, and what the machine offers.

@@ -55,8 +55,8 @@ pub(super) enum Task {
     Loss,
     /// Of a value with several readers.
     AddGradients,
-    /// Hands the value to the caller.
-    Output,
+    /// Hands the caller the output with this place. Going back, it hands over the gradient of that array.
+    Output(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +119,7 @@ impl Step {
                     | Task::GatherForLoss
                     | Task::Norm(NormWork::Moments)
                     | Task::Chain(_, ChainPass::Moments)
-                    | Task::Output
+                    | Task::Output(_)
             )
     }
 
@@ -175,6 +175,11 @@ struct StageFacts {
     finished_bytes: usize,
     total_bytes: usize,
     shared: (usize, usize),
+}
+
+/// How many stages these steps take.
+pub(super) fn stages_of(steps: &[Step]) -> usize {
+    steps.iter().filter(|step| step.is_sink()).map(|step| step.stage + 1).max().unwrap_or(0)
 }
 
 /// For each node, whether one of the `chains` stands for it.
@@ -238,8 +243,7 @@ impl Program {
     }
 
     fn stage_facts(&self, split: Split) -> Vec<StageFacts> {
-        let last = self.steps.iter().filter(|step| step.is_sink()).map(|step| step.stage).max();
-        let mut stages = vec![StageFacts::default(); last.map_or(0, |last| last + 1)];
+        let mut stages = vec![StageFacts::default(); stages_of(&self.steps)];
         let follows_another = self.target.is_some_and(|target| target.follows_another);
         for (id, step) in self.steps.iter().enumerate().filter(|(_, step)| step.is_sink()) {
             stages[step.stage].sinks.push(id);
@@ -264,6 +268,11 @@ impl Program {
 
     pub(super) fn stages(&self) -> usize {
         self.stages.len()
+    }
+
+    /// How many stages come before a [handover](Op::Handover) has given the caller all outputs.
+    pub(super) fn forward_stages(&self) -> usize {
+        stages_of(&self.steps[..self.first_backward])
     }
 
     pub(super) fn sinks(&self, stage: usize) -> &[StepId] {
@@ -329,6 +338,11 @@ impl Program {
             unreachable!("a loss's step is of the end")
         };
         &**loss
+    }
+
+    /// Whether it ends in a [handover](Op::Handover).
+    pub(super) fn hands_over(&self) -> bool {
+        matches!(self.graph.nodes[self.end].op, Op::Handover(_))
     }
 
     /// Whether a step's result is an array of the batch.

@@ -14,6 +14,7 @@ use super::plan::Spill;
 use crate::error::{Error, Result};
 use crate::ops::kernel::{Dense, matmul_rate};
 use crate::size::{Bytes, FLOAT, KIB, MIB};
+use crate::system::device::Processor;
 use crate::system::disk;
 
 /// Offsets, lengths and addresses of direct transfers are multiples of this.
@@ -99,7 +100,7 @@ impl DirectFile {
 }
 
 /// Checks a folder, and times its disk and the processor. The error says what is wrong with the folder.
-pub(crate) fn measure(folder: &Path, budget: Option<usize>) -> Result<Spill, String> {
+pub(crate) fn measure(folder: &Path, budget: Option<usize>, device: Processor) -> Result<Spill, String> {
     if !folder.is_dir() {
         return Err("is not a folder that exists".into());
     }
@@ -110,7 +111,8 @@ pub(crate) fn measure(folder: &Path, budget: Option<usize>) -> Result<Spill, Str
     let probed = PROBE_BYTES.min(limit).min(disk::free_bytes(folder).unwrap_or(usize::MAX) / 2).max(BLOCK);
     let rates = DirectFile::create(folder).and_then(|mut file| file.rates(probed));
     let rates = rates.map_err(|error| format!("cannot be written past the page cache: {error}"))?;
-    Ok(Spill { rates, speed: (SUSTAINED * matmul_rate() as f64) as usize, limit, is_on_host: false })
+    let speed = if device.is_gpu() { Spill::GPU_SPEED } else { (SUSTAINED * matmul_rate() as f64) as usize };
+    Ok(Spill { rates, speed, limit, is_on_host: false })
 }
 
 /// Refuses a folder for a `problem`, with the bytes that a step would hold there.

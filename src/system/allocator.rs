@@ -38,6 +38,18 @@ pub(crate) fn release_small_blocks() {
     };
 }
 
+/// Returns the pages that are kept for later large blocks to the system.
+pub(crate) fn release_large_blocks() {
+    #[cfg(target_os = "linux")]
+    pages::release();
+}
+
+/// For a process that forks while other threads allocate. Call it once.
+pub(crate) fn survive_forks() {
+    #[cfg(target_os = "linux")]
+    pages::lock_across_forks();
+}
+
 /// Returns the peak so far, and starts a new one at what is live.
 pub(crate) fn restart_peak() -> usize {
     PEAK.swap(live(), Relaxed)

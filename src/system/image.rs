@@ -82,21 +82,30 @@ fn tables() -> Option<Vec<Range<usize>>> {
     None
 }
 
-static IMAGE: LazyLock<Option<Vec<Range<usize>>>> =
-    LazyLock::new(|| read_to_string("/proc/self/maps").ok().map(|maps| mapped_files(&maps)));
+/// In another program's process, only this library is ours.
+static IMAGE: LazyLock<Option<Vec<Range<usize>>>> = LazyLock::new(|| {
+    let files = mapped_files(&read_to_string("/proc/self/maps").ok()?);
+    let own = files.iter().find(|(addresses, _)| addresses.contains(&(bytes as *const ()).addr()));
+    let own = own.map(|(_, inode)| *inode).filter(|_| super::host::get().is_some());
+    let ours = files.into_iter().filter(|(_, inode)| own.is_none_or(|own| own == *inode));
+    Some(ours.map(|(addresses, _)| addresses).collect())
+});
 
-/// The addresses of the readable ones. Memory that is shared with other processes is no code.
-fn mapped_files(maps: &str) -> Vec<Range<usize>> {
-    let addresses = |line: &str| {
+/// The addresses of the readable ones, each with its inode. Memory that is shared with other processes is no code.
+fn mapped_files(maps: &str) -> Vec<(Range<usize>, u64)> {
+    let mapping = |line: &str| {
         let [range, permissions, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return None;
         };
         let (start, end) = range
             .split_once('-')
             .filter(|_| permissions.starts_with('r') && permissions.ends_with('p') && inode != "0")?;
-        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+        Some((
+            usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
+            inode.parse().ok()?,
+        ))
     };
-    maps.lines().filter_map(addresses).collect()
+    maps.lines().filter_map(mapping).collect()
 }
 
 #[cfg(test)]
@@ -106,6 +115,6 @@ mod tests {
     #[test]
     fn the_image_is_the_readable_file_mappings() {
         let maps = "1000-4000 r-xp 0 fe:00 7 /bin/a\n4000-9000 ---p 0 fe:00 7 /bin/a\n9000-f000 rw-p 0 00:00 0 [heap]\n";
-        assert_eq!(mapped_files(maps), vec![0x1000..0x4000; 1]);
+        assert_eq!(mapped_files(maps), [(0x1000..0x4000, 7)]);
     }
 }

@@ -17,6 +17,11 @@ pub(crate) fn request() {
     }
 }
 
+/// For a process that goes on after the work has stopped.
+pub(crate) fn withdraw() {
+    REQUESTED.store(false, Ordering::Relaxed);
+}
+
 /// Sets what is said the moment that a stop is requested, for a process that may not live to say more.
 pub(crate) fn warn_on_request(warning: String) {
     *WARNING.lock().unwrap_or_else(PoisonError::into_inner) = Some(warning);

@@ -4,6 +4,7 @@ pub(crate) mod allocator;
 pub(crate) mod budget;
 pub(crate) mod device;
 pub(crate) mod disk;
+pub(crate) mod host;
 pub(crate) mod image;
 pub(crate) mod interrupt;
 pub(crate) mod limits;

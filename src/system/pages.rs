@@ -4,6 +4,7 @@
 //! use and pages kept together never exceed the most that was in use at once.
 
 use std::alloc::Layout;
+use std::cell::Cell;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -42,6 +43,26 @@ pub(super) fn serves(layout: Layout) -> bool {
 
 pub(super) fn kept() -> usize {
     pool().kept()
+}
+
+/// Unmaps all kept pages, and forgets the peak.
+pub(super) fn release() {
+    let mut pool = pool();
+    pool.most_in_use = pool.in_use;
+    pool.trim();
+}
+
+/// A child has only the thread that forked, so no other may hold the pool at that moment.
+pub(super) fn lock_across_forks() {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Pool>>> = const { Cell::new(None) });
+    extern "C" fn lock() {
+        HELD.set(Some(pool()));
+    }
+    extern "C" fn unlock() {
+        HELD.take();
+    }
+    // SAFETY: the handlers run on the forking thread, and only take and release a lock.
+    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
 }
 
 /// Null if the kernel refuses.

@@ -55,6 +55,7 @@ pub(crate) fn peak_rss() -> Option<usize> {
 pub(crate) fn floor(threads: usize, busy: usize) -> usize {
     super::image::bytes()
         + crate::system::ranks::world().bytes
+        + super::host::get().map_or(0, |host| host.bytes)
         + SMALL_CHANGE
         + threads * PER_THREAD
         + busy * PER_BUSY_THREAD

@@ -130,6 +130,12 @@ impl<'a> Describer<'a> {
         let keypoints = (0..count).map(|index| scan.keypoint(index)).collect();
         Ok((Description { keypoints, descriptors }, scan.into_cloud()))
     }
+
+    /// The keypoints of [`run`](Self::run) in the scan's stored coordinates, and their descriptors.
+    fn run_stored(&self, scan: Scans, progress: &mut dyn Progress) -> Result<(Vec<[f64; 3]>, Vec<f32>)> {
+        let (units, (Description { keypoints, descriptors }, _)) = (scan.units(), self.run(scan, progress)?);
+        Ok((keypoints.iter().map(|&point| units.stored(point.into())).collect(), descriptors))
+    }
 }
 
 #[derive(Serialize)]
@@ -178,11 +184,9 @@ pub(crate) fn describe(
         (Describer::plan(config, &scans, |size| BUFFER_BYTES + size.keypoints * size_of::<Vector>())?, 0);
     describer.plan.run(|| {
         scans.into_iter().zip(&files).try_for_each(|(scan, path)| {
-            let units = scan.units();
-            let (file, (Description { keypoints, descriptors }, _)) =
-                (AtomicFile::create(path)?, describer.run(scan, progress)?);
-            let (count, coordinates): (_, Vec<[f64; 3]>) =
-                (keypoints.len(), keypoints.iter().map(|&point| units.stored(point.into())).collect());
+            let (file, (coordinates, descriptors)) =
+                (AtomicFile::create(path)?, describer.run_stored(scan, progress)?);
+            let count = coordinates.len();
             total += count;
             npz::write(
                 file,
@@ -205,4 +209,15 @@ pub(crate) fn describe(
         seconds: start.elapsed().as_secs_f64(),
         peak_rss_bytes: process::peak_rss(),
     })
+}
+
+/// The keypoints of one scan, in its stored coordinates, and their descriptors.
+pub(crate) fn in_memory(
+    config: &RunConfig,
+    scan: &Path,
+    keypoints: usize,
+) -> Result<(Vec<[f64; 3]>, Vec<f32>)> {
+    let mut scans = survey(config, geometry(config)?, [ScanFile::at(scan)], keypoints)?;
+    let describer = Describer::plan(config, &scans, |size| size.keypoints * size_of::<Vector>())?;
+    describer.plan.run(|| describer.run_stored(scans.remove(0), &mut ()))
 }

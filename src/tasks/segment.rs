@@ -10,7 +10,7 @@ use crate::cloud::{Tile, TileSurvey};
 use crate::data::{Batch, Blocks, Cover, Preparation, Source};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
-use crate::formats::scan::ScanFile;
+use crate::formats::scan::{Facts, ScanFile};
 use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::models::state::values;
 use crate::models::{Part, Work, most_likely};
@@ -130,6 +130,35 @@ pub(super) fn check_picture(png: &Path) -> Result<()> {
     }
 }
 
+fn blocks_of(config: &RunConfig) -> Result<&Blocks> {
+    match &config.data.preparation {
+        Preparation::Blocks(blocks) => Ok(blocks),
+        _ => Err(Error::Usage(format!(
+            "this is a {} model, which gives no classes; segment needs a pvcnn, or a unet for volumes",
+            config.model.kind
+        ))),
+    }
+}
+
+/// Each point's class, from the place of that among the `codes`.
+fn in_file_order(tile: &Tile, labels: &[u16], codes: &[i16]) -> Vec<i16> {
+    let mut classes = vec![0; labels.len()];
+    for (point, &label) in tile.points.iter().zip(labels) {
+        classes[point.index as usize] = codes[usize::from(label)];
+    }
+    classes
+}
+
+/// The class of each point that the model reads, in the file's order.
+pub(crate) fn in_memory(config: &RunConfig, scan: &Path) -> Result<(Vec<i16>, Facts)> {
+    let blocks = blocks_of(config)?;
+    let survey = blocks.survey(ScanFile::at(scan))?;
+    let (facts, classifier) =
+        (survey.facts.clone(), Classifier::plan(config, blocks, std::slice::from_ref(&survey), 0)?);
+    let take = |tile: &Tile, labels: Vec<u16>| in_file_order(tile, &labels, &blocks.vocabulary.classes);
+    Ok((classifier.plan.run(|| classifier.run(survey, &mut (), take))?, facts))
+}
+
 pub(crate) fn segment(
     config: &RunConfig,
     scan: &Path,
@@ -137,13 +166,7 @@ pub(crate) fn segment(
     png: Option<&Path>,
     progress: &mut dyn Progress,
 ) -> Result<Segmented> {
-    let start = Instant::now();
-    let Preparation::Blocks(blocks) = &config.data.preparation else {
-        return Err(Error::Usage(format!(
-            "this is a {} model, which gives no classes; segment needs a pvcnn, or a unet for volumes",
-            config.model.kind
-        )));
-    };
+    let (start, blocks) = (Instant::now(), blocks_of(config)?);
     png.map_or(Ok(()), check_picture)?;
     let (file, codes) = (ScanFile::at(scan), &blocks.vocabulary.classes);
     let survey = blocks.survey(file.clone())?;
@@ -158,11 +181,7 @@ pub(crate) fn segment(
 
     let (classes, drawn) = classifier.plan.run(|| {
         classifier.run(survey, progress, |tile, labels| {
-            let mut classes = vec![0; labels.len()];
-            tile.points
-                .iter()
-                .zip(&labels)
-                .for_each(|(point, &label)| classes[point.index as usize] = codes[usize::from(label)]);
+            let classes = in_file_order(tile, &labels, codes);
             (classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las()).to_png()))
         })
     })?;

@@ -12,7 +12,7 @@ use crate::memory::gemm;
 use crate::memory::ledger::{Block, Forecast, GpuNeeds, Kind, LayerUse, Ledger};
 use crate::memory::tape::Tape;
 use crate::models::{Objective, Part, Work};
-use crate::schedule::plan::{Boundaries, Plan, Spill, Storage, Strategy};
+use crate::schedule::plan::{Plan, Spill, Storage, Strategy};
 use crate::schedule::planner::{CostModel, Job, ScheduledJob};
 use crate::schedule::{Estimate, Memo, Schedule, Setting, spill};
 use crate::size::{FLOAT, KIB};
@@ -336,15 +336,10 @@ impl ScheduledJob for Workload<'_> {
 
     fn disk(&self) -> Result<Option<Spill>> {
         let Some(folder) = &self.config.memory.spill else { return Ok(None) };
-        let measured = self.disk.get_or_init(|| spill::measure(folder, self.config.memory.spill_budget));
-        let all_spilled = || {
-            let storage =
-                Storage { rule: Boundaries::Spill, spill: Some(Spill::USUAL_DISK), ..Storage::REPLAY };
-            let chunk = self.config.memory.chunk.unwrap_or(self.units());
-            self.file_bytes(&Plan { storage, ..Plan::lean(Strategy::Fused, chunk, 1) })
-        };
-        let disk = measured.clone().map_err(|problem| spill::refusal(folder, &problem, all_spilled()))?;
-        Ok(Some(if self.config.device.is_gpu() { Spill { speed: Spill::GPU_SPEED, ..disk } } else { disk }))
+        let (memory, device) = (&self.config.memory, self.config.device);
+        let measured = self.disk.get_or_init(|| spill::measure(folder, memory.spill_budget, device));
+        let chunk = memory.chunk.unwrap_or(self.units());
+        measured.clone().map(Some).map_err(|problem| self.refuse_folder(folder, &problem, chunk))
     }
 
     fn file_bytes(&self, plan: &Plan) -> usize {

@@ -277,11 +277,12 @@ impl Pt2File {
                 .ok_or_else(|| not_exported(&path, "this graph has been decomposed"))?;
             outputs.extend(schema::tensor_name(&output["arg"]).map(String::from));
         }
-        let input = <[_; 1]>::try_from(inputs).map_err(|inputs| {
-            let advice = "wrap it in a module whose forward takes one";
-            Error::file(&path, format_args!("the model takes {} tensors; {advice}", inputs.len()))
-        });
-        let [input] = input?;
-        Ok(Program { input, state, constants: held, calls, outputs })
+        if inputs.is_empty() {
+            return Err(Error::file(
+                &path,
+                "the model takes no tensor; export it with a batch as its example",
+            ));
+        }
+        Ok(Program { input: inputs.remove(0), other_inputs: inputs, state, constants: held, calls, outputs })
     }
 }

@@ -15,6 +15,9 @@ const FORMAT_PREFIX: &str = "1:";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Program {
     pub(crate) input: Declared,
+    /// Only the Python package runs a model that has any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) other_inputs: Vec<Declared>,
     pub(crate) state: Vec<StateTensor>,
     pub(crate) constants: Vec<ConstantTensor>,
     /// In the order in which they ran.
@@ -98,6 +101,10 @@ impl OperatorCall {
 }
 
 impl Program {
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Declared> {
+        [&self.input].into_iter().chain(&self.other_inputs)
+    }
+
     /// One line: the format's version, and then JSON, deflated, in Base64.
     pub(crate) fn to_text(&self) -> String {
         let mut writer = BufWriter::new(ZlibEncoder::new(Vec::new(), Compression::default()));
@@ -137,6 +144,7 @@ impl Program {
         };
         Self {
             input: declared("input", &[2, 1]),
+            other_inputs: Vec::new(),
             state: vec![weight],
             constants: Vec::new(),
             calls: vec![call],

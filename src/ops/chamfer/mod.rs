@@ -10,9 +10,11 @@ mod tests;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Tensor};
+use burn_flex::Flex;
 pub(crate) use cpu::scratch_bytes;
 
 use super::OpError;
+use super::graph::primitive;
 
 /// Coordinates of a point that the kernel handles.
 pub(crate) const MAX_DIMENSIONS: usize = 4;
@@ -41,21 +43,53 @@ pub(crate) const MAX_DIMENSIONS: usize = 4;
 /// # Ok::<(), leanburn::ops::OpError>(())
 /// ```
 pub fn chamfer(a: Tensor<3>, b: Tensor<3>) -> Result<Tensor<1>, OpError> {
+    check(&a, &b).map(|()| fused(a, b))
+}
+
+pub(crate) fn check(a: &Tensor<3>, b: &Tensor<3>) -> Result<(), OpError> {
     let ([sets, _, dimensions], [other_sets, _, other_dimensions]) = (a.dims(), b.dims());
     OpError::check_filled(&a.dims()).and(OpError::check_filled(&b.dims()))?;
     if (sets, dimensions) != (other_sets, other_dimensions) {
         return Err(OpError::UnpairedSets { a: a.dims().into(), b: b.dims().into() });
     }
-    Ok(fused(a, b))
+    Ok(())
+}
+
+pub(crate) fn has_kernel(a: &Tensor<3>, b: &Tensor<3>) -> bool {
+    a.dims()[2] <= MAX_DIMENSIONS && a.dtype() == DType::F32 && b.dtype() == DType::F32
 }
 
 /// [`chamfer`] of sets that are known to pair up.
 pub(crate) fn fused(a: Tensor<3>, b: Tensor<3>) -> Tensor<1> {
-    let dimensions = a.dims()[2];
-    if dimensions > MAX_DIMENSIONS || a.dtype() != DType::F32 || b.dtype() != DType::F32 {
+    if !has_kernel(&a, &b) {
         return reference(a, b);
     }
     Tensor::from_dispatch(Dispatch::chamfer(a.into_dispatch(), b.into_dispatch()))
+}
+
+/// Each point's nearest in the other set, if the kernel has found them.
+pub(crate) struct Nearest(Option<IntTensor<Flex>>);
+
+impl Nearest {
+    /// The gradients of the same two `sets`, from that of their distances.
+    pub(crate) fn spread(&self, sets: [Tensor<3>; 2], gradient: Tensor<1>) -> [Tensor<3>; 2] {
+        if let Some(nearest) = self.0.clone() {
+            let saved = gradient::Saved { sets: sets.map(primitive::<Flex, 3>), nearest };
+            return Flex::backward(saved, primitive::<Flex, 1>(gradient)).map(Tensor::from_primitive::<Flex>);
+        }
+        let leaves = sets.map(|set| set.autodiff().require_grad());
+        let mut found = (reference(leaves[0].clone(), leaves[1].clone()) * gradient).sum().backward();
+        leaves.map(|leaf| leaf.grad_remove(&mut found).expect("the distance depends on both sets"))
+    }
+}
+
+/// [`fused`] on the CPU, without autodiff.
+pub(crate) fn with_nearest([a, b]: [Tensor<3>; 2]) -> (Tensor<1>, Nearest) {
+    if !has_kernel(&a, &b) {
+        return (reference(a, b), Nearest(None));
+    }
+    let (distances, nearest) = Flex::forward([a, b].map(primitive::<Flex, 3>));
+    (Tensor::from_primitive::<Flex>(distances), Nearest(Some(nearest)))
 }
 
 /// [`chamfer`] in plain tensors.

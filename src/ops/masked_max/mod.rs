@@ -42,16 +42,35 @@ pub fn masked_max<const D: usize, const M: usize>(
     mask: Tensor<M, Bool>,
     axis: usize,
 ) -> Result<Tensor<D>, OpError> {
-    with_winners(input, mask, axis).map(|(max, _)| max)
+    let input = input.dequantize();
+    let (max, winners) = with_winners(input.clone().without_autodiff(), mask, axis)?;
+    Ok(with_gradient(input, max, move |gradient| winners.spread(gradient)))
 }
 
-/// [`masked_max`], and each winner's place along the axis, counted from 1, or 0 for none.
+/// What the gradient of a [`masked_max`] needs.
+pub(crate) struct Winners<const D: usize> {
+    /// Each winner's place along the axis, counted from 1, or 0 for none.
+    pub(crate) places: Tensor<D, Int>,
+    /// The input is `[_, length, inner]`.
+    length: usize,
+    inner: usize,
+}
+
+impl<const D: usize> Winners<D> {
+    /// The input's gradient from the output's, both flat.
+    pub(crate) fn spread(&self, gradient: Tensor<1>) -> Tensor<1> {
+        let (gradient, places) = (gradient.into_dispatch(), self.places.clone().into_dispatch());
+        Tensor::from_dispatch(Dispatch::masked_max_backward(gradient, places, self.length, self.inner))
+    }
+}
+
+/// [`masked_max`] without autodiff.
 pub(crate) fn with_winners<const D: usize, const M: usize>(
     input: Tensor<D>,
     mask: Tensor<M, Bool>,
     axis: usize,
-) -> Result<(Tensor<D>, Tensor<D, Int>), OpError> {
-    let (input, shape) = (input.clone().dequantize(), input.dims());
+) -> Result<(Tensor<D>, Winners<D>), OpError> {
+    let shape = input.dims();
     let length = *shape.get(axis).ok_or_else(|| OpError::NoSuchAxis { axis, shape: shape.into() })?;
     OpError::check_filled(&shape).and(OpError::check_width(&input))?;
     let mask_shape = match mask.dims()[..] {
@@ -72,19 +91,9 @@ pub(crate) fn with_winners<const D: usize, const M: usize>(
     let mask = mask.expand(shape).into_dispatch();
 
     let index = index_type(length).ok_or(OpError::TooManyInputs)?;
-    let (max, winners) =
-        Dispatch::masked_max(input.clone().without_autodiff().into_dispatch(), mask, axis, index);
+    let (max, places) = Dispatch::masked_max(input.into_dispatch(), mask, axis, index);
     let inner = shape[axis + 1..].iter().product();
-    let places = Tensor::from_dispatch(winners.clone());
-    let max = with_gradient(input, Tensor::from_dispatch(max), move |gradient| {
-        Tensor::from_dispatch(Dispatch::masked_max_backward(
-            gradient.into_dispatch(),
-            winners.clone(),
-            length,
-            inner,
-        ))
-    });
-    Ok((max, places))
+    Ok((Tensor::from_dispatch(max), Winners { places: Tensor::from_dispatch(places), length, inner }))
 }
 
 #[backend_extension(Flex, Cube: cfg(feature = "gpu"))]

@@ -9,7 +9,7 @@ mod tests;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::ops::MaxPoolOptions;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 
 use super::OpError;
 use super::custom_gradient::with_gradient;
@@ -41,28 +41,45 @@ pub fn sliding_max<const D: usize, const N: usize>(
     options: MaxPoolOptions<N>,
 ) -> Result<Tensor<D>, OpError> {
     const { assert!(N <= D, "the window has more axes than the tensor") };
-    OpError::check_filled(&input.dims()).and(OpError::check_width(&input))?;
-    let slides = Slide::for_each_axis(&options, &input.dims()[D - N..])?;
+    let input = input.dequantize();
+    let (max, winners) = with_winners(input.clone().without_autodiff(), &options)?;
+    Ok(with_gradient(input, max, move |gradient| winners.spread(gradient)))
+}
+
+/// For each axis in the order in which they were pooled: how far into its window each winner lies, the window, and the
+/// values after the axis.
+pub(crate) struct Winners(Vec<(Tensor<1, Int>, Slide, usize)>);
+
+impl Winners {
+    /// The input's gradient from the output's, both flat.
+    pub(crate) fn spread(&self, gradient: Tensor<1>) -> Tensor<1> {
+        // One element can win more windows than half precision can count.
+        let dtype = gradient.dtype();
+        let mut wide = if dtype.size() < 4 { gradient.cast(DType::F32) } else { gradient }.into_dispatch();
+        for (places, slide, inner) in self.0.iter().rev() {
+            wide = Dispatch::slide_max_backward(wide, places.clone().into_dispatch(), *slide, *inner);
+        }
+        Tensor::<1>::from_dispatch(wide).cast(dtype)
+    }
+}
+
+/// [`sliding_max`] without autodiff.
+pub(crate) fn with_winners<const D: usize, const N: usize>(
+    mut values: Tensor<D>,
+    options: &MaxPoolOptions<N>,
+) -> Result<(Tensor<D>, Winners), OpError> {
+    OpError::check_filled(&values.dims()).and(OpError::check_width(&values))?;
+    let (slides, mut winners) = (Slide::for_each_axis(options, &values.dims()[D - N..])?, Vec::new());
     // The last axis goes first, which makes the first of equal values the first in row-major order.
-    Ok(slides.into_iter().zip(D - N..D).rev().fold(input.dequantize(), |input, (slide, axis)| {
-        let mut shape = input.dims();
+    for (slide, axis) in slides.into_iter().zip(D - N..D).rev() {
+        let mut shape = values.dims();
         let inner = shape[axis + 1..].iter().product();
         shape[axis] = slide.outputs;
-        let (max, winners) =
-            Dispatch::slide_max(input.clone().without_autodiff().into_dispatch(), slide, inner);
-        with_gradient(input, Tensor::<1>::from_dispatch(max).reshape(shape), move |gradient| {
-            // One element can win more windows than half precision can count.
-            let dtype = gradient.dtype();
-            let wide = if dtype.size() < 4 { gradient.cast(DType::F32) } else { gradient };
-            Tensor::<1>::from_dispatch(Dispatch::slide_max_backward(
-                wide.into_dispatch(),
-                winners.clone(),
-                slide,
-                inner,
-            ))
-            .cast(dtype)
-        })
-    }))
+        let (max, places) = Dispatch::slide_max(values.into_dispatch(), slide, inner);
+        values = Tensor::<1>::from_dispatch(max).reshape(shape);
+        winners.push((Tensor::from_dispatch(places), slide, inner));
+    }
+    Ok((values, Winners(winners)))
 }
 
 /// The window along one axis. Output `o` starts at `o * stride`, counting the padding before the input.

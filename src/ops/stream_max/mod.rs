@@ -74,11 +74,11 @@ fn differentiable<const D: usize>(
 
 /// For each element, flattened, the number of the input that it came from, counted from 1.
 #[derive(Clone)]
-struct Winners(Tensor<1, Int>);
+pub(crate) struct Winners(Tensor<1, Int>);
 
 impl Winners {
     /// `values` where input `index` won, and zero elsewhere.
-    fn share(&self, values: Tensor<1>, index: usize) -> Tensor<1> {
+    pub(crate) fn share(&self, values: Tensor<1>, index: usize) -> Tensor<1> {
         Tensor::from_dispatch(Dispatch::max_share(
             values.into_dispatch(),
             self.0.clone().into_dispatch(),
@@ -88,13 +88,13 @@ impl Winners {
 }
 
 #[derive(Default)]
-struct Running<const D: usize> {
+pub(crate) struct Running<const D: usize> {
     state: Option<(Tensor<D>, Winners)>,
     count: usize,
 }
 
 impl<const D: usize> Running<D> {
-    fn raise(self, maps: Vec<Tensor<D>>) -> Result<Self, OpError> {
+    pub(crate) fn raise(self, maps: Vec<Tensor<D>>) -> Result<Self, OpError> {
         let Some(first) = self.state.as_ref().map(|(max, _)| max).or(maps.first()) else { return Ok(self) };
         let (expected, device, count) =
             ((first.dims(), first.dtype()), first.device().without_autodiff(), self.count + maps.len());
@@ -121,7 +121,7 @@ impl<const D: usize> Running<D> {
         Ok(Self { state: Some((Tensor::from_dispatch(max), Winners(Tensor::from_dispatch(winners)))), count })
     }
 
-    fn finish(self) -> Result<(Tensor<D>, Winners), OpError> {
+    pub(crate) fn finish(self) -> Result<(Tensor<D>, Winners), OpError> {
         self.state.ok_or(OpError::NoInputs)
     }
 }

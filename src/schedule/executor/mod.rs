@@ -28,6 +28,9 @@ use crate::random::Key;
 /// Gives an array's samples, and the range of each one's first axis, flat.
 pub(crate) type Load<'a> = &'a mut dyn FnMut(usize, Range<usize>, Range<usize>) -> Result<Tensor<1>>;
 
+/// Takes the [output](Task::Output) with some place: its samples, the range of each one's first axis, and the values.
+pub(crate) type Emit<'a> = &'a mut dyn FnMut(usize, Range<usize>, Range<usize>, Tensor<5>);
+
 /// What a loss leaves for a later one that runs the same nodes.
 #[derive(Default)]
 pub(crate) struct Shared {
@@ -102,9 +105,8 @@ impl Carried {
     }
 }
 
-/// What an evaluation's earlier stages have left for its last.
-#[derive(Default)]
-pub(super) struct Paused(Option<(Shelves, Totals)>);
+/// What some stages have left for the later ones.
+pub(crate) struct Paused(Shelves, Totals);
 
 pub(crate) struct Executor<'a> {
     schedule: &'a Schedule,
@@ -122,7 +124,8 @@ pub(crate) struct Executor<'a> {
     chain_sums: HashMap<NodeId, Tensor<1>>,
     /// The sum of the loss's terms and that of their weights, once they are complete.
     loss: [f64; 2],
-    output: Option<Tensor<5>>,
+    /// The latest output's place and values, until they are handed on.
+    output: Option<(usize, Tensor<5>)>,
 }
 
 impl<'a> Executor<'a> {
@@ -155,21 +158,40 @@ impl<'a> Executor<'a> {
     /// Runs all stages on all chunks. Returns the loss, and the sum of the weights that it is the mean over.
     pub(crate) fn loss(mut self) -> Result<(f64, f64)> {
         for index in 0..self.program.stages() {
-            self.run_stage(index, self.split.chunks())?;
+            self.run_stage(index, self.split.chunks(), &mut |_, _, _, _| ())?;
         }
         Ok((self.loss[0] / self.total_weight(), self.loss[1]))
     }
 
+    /// Runs the stages before a [handover](crate::graph::Op::Handover).
+    pub(crate) fn forward(mut self, emit: Emit) -> Result<Paused> {
+        (0..self.program.forward_stages())
+            .try_for_each(|index| self.run_stage(index, self.split.chunks(), emit))?;
+        Ok(Paused(self.store.shelves, self.totals))
+    }
+
+    /// Runs the stages after it.
+    pub(crate) fn backward(mut self, paused: Paused, emit: Emit) -> Result<()> {
+        Paused(self.store.shelves, self.totals) = paused;
+        let mut stages = self.program.forward_stages()..self.program.stages();
+        stages.try_for_each(|index| self.run_stage(index, self.split.chunks(), emit))
+    }
+
     /// Runs an evaluation's last stage on one chunk. Before the first, the other stages go over all chunks.
-    pub(super) fn output(mut self, units: Range<usize>, paused: &mut Paused) -> Result<Option<Tensor<5>>> {
-        let last = self.program.stages() - 1;
-        match paused.0.take() {
-            Some(left) => (self.store.shelves, self.totals) = left,
-            None => (0..last).try_for_each(|index| self.run_stage(index, self.split.chunks()))?,
+    pub(super) fn output(
+        mut self,
+        units: Range<usize>,
+        paused: &mut Option<Paused>,
+    ) -> Result<Option<Tensor<5>>> {
+        let (last, mut output) = (self.program.stages() - 1, None);
+        let emit: Emit = &mut |_, _, _, values| output = Some(values);
+        match paused.take() {
+            Some(left) => Paused(self.store.shelves, self.totals) = left,
+            None => (0..last).try_for_each(|index| self.run_stage(index, self.split.chunks(), emit))?,
         }
-        self.run_stage(last, [units].into_iter())?;
-        paused.0 = Some((self.store.shelves, self.totals));
-        Ok(self.output)
+        self.run_stage(last, [units].into_iter(), emit)?;
+        *paused = Some(Paused(self.store.shelves, self.totals));
+        Ok(output)
     }
 
     /// A batch without a label has a loss of 0.
@@ -177,7 +199,12 @@ impl<'a> Executor<'a> {
         if self.loss[1] == 0.0 { 1.0 } else { self.loss[1] }
     }
 
-    fn run_stage(&mut self, index: usize, chunks: impl Iterator<Item = Range<usize>>) -> Result<()> {
+    fn run_stage(
+        &mut self,
+        index: usize,
+        chunks: impl Iterator<Item = Range<usize>>,
+        emit: Emit,
+    ) -> Result<()> {
         let (schedule, split, stage) = (self.schedule, self.split, &self.schedule.stage(index));
         let weights =
             || if schedule.caches_weights[index] { WeightCache::shared() } else { WeightCache::default() };
@@ -218,6 +245,9 @@ impl<'a> Executor<'a> {
                         self.store.put(boundary, part, operands.remove(0), is_view).map(|()| None)?
                     }
                 };
+                if let Some((place, output)) = self.output.take() {
+                    emit(place, window.samples.clone(), self.program.extent(id, part.1).slices(), output);
+                }
                 registers.push(result.filter(|_| instruction.is_read));
                 if window.is_last() {
                     let carried = std::mem::take(carried);
@@ -379,8 +409,8 @@ impl<'a> Executor<'a> {
                 Some(gradient)
             }
             Task::AddGradients => Some(elementwise::add(inputs.remove(0).raw, inputs.remove(0).raw)),
-            Task::Output => {
-                self.output = Some(inputs.remove(0).raw);
+            Task::Output(place) => {
+                self.output = Some((place, inputs.remove(0).raw));
                 None
             }
         })
@@ -510,11 +540,13 @@ impl<'a> Executor<'a> {
 
     /// The backward pass is of the sum of the loss's terms. Every gradient is finished after their weights are.
     fn add_gradient(&mut self, tensor: usize, unscaled: Tensor<1>) {
-        if self.program.trains_tensor(tensor) {
-            self.state.add_gradient(
-                tensor,
-                unscaled * (self.program.loss().gradient_factor() / self.total_weight()),
-            );
+        if !self.program.trains_tensor(tensor) {
+            return;
         }
+        let gradient = match self.program.hands_over() {
+            true => unscaled,
+            false => unscaled * (self.program.loss().gradient_factor() / self.total_weight()),
+        };
+        self.state.add_gradient(tensor, gradient);
     }
 }

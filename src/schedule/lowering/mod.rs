@@ -4,7 +4,7 @@ mod chains;
 
 use std::collections::HashMap;
 
-use super::program::{DeferredNodes, Operand, Program, Sharing, Step, StepId, Task, in_chains};
+use super::program::{DeferredNodes, Operand, Program, Sharing, Step, StepId, Task, in_chains, stages_of};
 use crate::graph::{Activation, Conv, Direction, GradientRule, Layer, NodeId, NormWork, Op, Reach};
 
 /// Gives a program its steps.
@@ -164,7 +164,7 @@ impl Lowering<'_> {
                     }
                     Op::Layer(layer) => kernels.is_fused && layer.reads_deferred(&shapes[input], *kernels),
                     Op::Loss(loss) => kernels.is_fused && place == 0 && loss.reads_deferred(),
-                    Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) => false,
+                    Op::Input(_) | Op::Norm(_) | Op::LeakyRelu(_) | Op::Handover(_) => false,
                 };
             }
         }
@@ -201,6 +201,11 @@ impl Lowering<'_> {
                     let task = if loss.ties_samples() { Task::GatherForLoss } else { Task::Loss };
                     output = Some(self.push(task, id, operands, node.inputs[0]));
                 }
+                (Op::Handover(_), _) => {
+                    for (place, (operand, &input)) in operands.into_iter().zip(&node.inputs).enumerate() {
+                        self.push(Task::Output(place), id, vec![operand], input);
+                    }
+                }
                 (Op::Norm(_), _) => {
                     let deferred =
                         Some(DeferredNodes { node: id, norm: Some(id), activation: Activation::IDENTITY });
@@ -219,12 +224,14 @@ impl Lowering<'_> {
                 input.needs_gradient
                     && !matches!(&node.op, Op::Layer(layer) if layer.gradient_rule(place) == GradientRule::Constant)
             };
-            let needs_gradient = program.trains(node) || inputs.iter().enumerate().any(passes_on);
+            let needs_gradient = graph.is_tracked_input(id, end)
+                || program.trains(node)
+                || inputs.iter().enumerate().any(passes_on);
             self.nodes[id] =
                 output.map(Operand::from).or(raw).map(|output| Lowered { output, raw, needs_gradient });
         }
-        if !matches!(graph.nodes[end].op, Op::Loss(_)) {
-            self.push(Task::Output, end, vec![self.lowered(end).output], end);
+        if !matches!(graph.nodes[end].op, Op::Loss(_) | Op::Handover(_)) {
+            self.push(Task::Output(0), end, vec![self.lowered(end).output], end);
         }
     }
 
@@ -232,20 +239,20 @@ impl Lowering<'_> {
         let (graph, end) = (&self.program.graph, self.program.end);
         // For each node, the gradient of its output so far.
         let mut gradients: Vec<Option<StepId>> = vec![None; graph.nodes.len()];
-        let loss = self.lowered(end).output.value;
-        gradients[end] = Some(match self.steps[loss].task {
-            Task::GatherForLoss => self.push_total(loss, self.steps[loss].result_of),
-            _ => loss,
-        });
         for (id, node) in graph.nodes.iter().enumerate().rev() {
             let found = match (&node.op, gradients[id].map(|gradient| (gradient, self.lowered(id)))) {
+                _ if id == end => self.first_gradients(),
                 _ if self.is_in_chain[id] => self.add_chain_backward(id, gradients[id]),
                 (_, None | Some((_, Lowered { needs_gradient: false, .. }))) => continue,
                 (_, Some((gradient, Lowered { raw: Some(raw), .. }))) => {
                     self.add_norm_gradients(raw, gradient).into_iter().collect()
                 }
                 (Op::Layer(layer), Some((gradient, _))) => self.add_layer_gradients(id, &**layer, gradient),
-                (_, Some((gradient, _))) => vec![(node.inputs[0], gradient)],
+                (&Op::Input(array), Some((gradient, _))) => {
+                    self.push(Task::Output(array), id, vec![gradient.into()], id);
+                    continue;
+                }
+                _ => unreachable!("any other node is the end, or has a deferred form"),
             };
             for (input, term) in found {
                 gradients[input] = Some(match gradients[input] {
@@ -256,6 +263,26 @@ impl Lowering<'_> {
                 });
             }
         }
+    }
+
+    /// Each input of the end that gets a gradient, with that gradient.
+    fn first_gradients(&mut self) -> Vec<(NodeId, StepId)> {
+        let (end, mut found) = (self.program.end, Vec::new());
+        let node = &self.program.graph.nodes[end];
+        let Op::Handover(arrays) = &node.op else {
+            let (loss, input) = (self.lowered(end).output.value, node.inputs[0]);
+            let is_gathered = self.steps[loss].task == Task::GatherForLoss;
+            return vec![(input, if is_gathered { self.push_total(loss, input) } else { loss })];
+        };
+        let pause = stages_of(&self.steps);
+        for (place, &output) in node.inputs.iter().enumerate() {
+            if self.lowered(output).needs_gradient {
+                let load = self.push(Task::Load(arrays.len() + place), end, Vec::new(), output);
+                self.steps[load].stage = pause;
+                found.push((output, load));
+            }
+        }
+        found
     }
 
     /// Returns each input that gets a gradient, with that gradient.

@@ -132,6 +132,28 @@ impl Case {
         Ok(self.found(self.run(schedule, &mut state, split, file)?, state))
     }
 
+    /// The same step with the mean of the output's squares as its loss, which the caller takes between the two passes.
+    pub(super) fn step_by_handover(&self, schedule: &Schedule, split: Split) -> Found {
+        let (mut state, mut output) = (self.state(), Vec::new());
+        let load = &mut |array, samples, slices| self.load(array, samples, slices);
+        let executor = Executor::new(schedule, &mut state, split, load, None);
+        let paused = executor.forward(&mut |_, _, _, chunk| output.extend(values(chunk))).unwrap();
+        let (count, depth) = (output.len(), schedule.program.shapes[self.graph.output("")][0]);
+        let load = &mut |array, samples: Range<usize>, slices: Range<usize>| {
+            if array == 0 {
+                return self.load(array, samples, slices);
+            }
+            let rows = samples.start * depth + slices.start..(samples.end - 1) * depth + slices.end;
+            let row = count / self.samples / depth;
+            Ok(Tensor::<1>::from_floats(&output[rows.start * row..rows.end * row], &Device::flex()) * 2.0
+                / count as f64)
+        };
+        Executor::new(schedule, &mut state, split, load, None)
+            .backward(paused, &mut |_, _, _, _| ())
+            .unwrap();
+        self.found(output.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / count as f64, state)
+    }
+
     /// Hands `take` each chunk's output.
     pub(super) fn infer(
         &self,

@@ -13,7 +13,7 @@ use super::plan::{Boundaries, Storage};
 use super::program::Program;
 use super::spill::SpillFile;
 use super::*;
-use crate::graph::Concat;
+use crate::graph::{Concat, Function, Graph, LossKind};
 use crate::memory::Profiler;
 use crate::memory::ledger::Ledger;
 use crate::random::mix;
@@ -84,6 +84,26 @@ proptest! {
             }
             mixed.iter().zip(&kept).for_each(|(found, expected)| assert_close(found, expected, 1e-4, "recomputed"));
         }
+    }
+
+    #[test]
+    fn a_loss_that_the_caller_takes_gives_plains_result_in_any_plan(
+        (seed, nodes) in (any::<u64>(), 1..12usize),
+        (samples, space) in (1..4usize, space()),
+        (chunk, eighths) in (prop_oneof![1..4usize, 1..24usize], 0..9u64),
+    ) {
+        let Network { graph: network, shapes, .. } = Network::random(seed, nodes, &space);
+        let mut graph = Graph::default();
+        let input = graph.input(0);
+        let output = graph.append(&network, network.output(""), "", input);
+        graph.add_output("", output);
+        let (end, squares) = (graph.add_handover(&[output], vec![false]), graph.function("", Function::Power(2.0), output));
+        graph.add_loss_of(LossKind::Mean, squares, &[], None).unwrap();
+        let case = Case::new(Network { graph, shapes, classes: None }, samples);
+        let (split, target) = (case.split(chunk), Target { loss: end, ..case.target() });
+        let program = Program::new(case.graph.clone(), end, Some(target), case.setting(split, true, 2)).into();
+        let (schedule, _) = random_schedule(&program, split, seed, eighths, true);
+        assert_like_plain(&case.step_by_handover(&schedule, split), &case.plain());
     }
 
     #[test]

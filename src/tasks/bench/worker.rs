@@ -1,7 +1,7 @@
 //! One variant of a benchmark, in a process of its own so that its peak is its own.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -13,8 +13,8 @@ use crate::models::state::State;
 use crate::schedule::plan::Plan;
 use crate::schedule::planner::Job;
 use crate::system::device;
-use crate::system::process;
 use crate::system::temporary::{self, SharedFile};
+use crate::system::{host, process};
 use crate::tasks::Subject;
 use crate::tasks::infer::Evaluator;
 use crate::train::{Effort, Session, Workload};
@@ -45,7 +45,7 @@ pub(super) fn spawn(subject: &Subject, plan: &Plan, runs: usize, result: &Path) 
     std::fs::write(&*config, subject.config.resolved(plan)?).map_err(Error::writing(temporary::folder()))?;
     let failed =
         |problem: &dyn std::fmt::Display| Error::Failed(format!("the run of {plan} failed: {problem}"));
-    let mut command = Command::new(std::env::current_exe().map_err(|error| failed(&error))?);
+    let mut command = host::own_command().map_err(|error| failed(&error))?;
     command
         .args([WORKER_COMMAND, "--json", "--runs", &runs.to_string(), "--config"])
         .arg(&*config)

@@ -53,7 +53,7 @@ pub(super) fn reduce<T: Number>(
             with_winners(Tensor::<2>::from_data(TensorData::new(stack, shape), &device), chosen, 0)
                 .map_err(|error| Error::Usage(error.to_string()))?;
         let max: Vec<_> = values(max).into_iter().map(|value| T::narrow(value.into())).collect();
-        outputs.append(&max, &winners.into_data().iter().collect::<Vec<u32>>())?;
+        outputs.append(&max, &winners.places.into_data().iter().collect::<Vec<u32>>())?;
     }
     Ok(())
 }

@@ -164,7 +164,8 @@ fn saved_by_pytorch(subject: &Subject, source: &dyn Source) -> Option<usize> {
     let (graph, mut most) = ((!subject.inference).then(|| model.definition.graph())?, 0);
     for objective in model.architecture.objectives() {
         for loss in objective.losses {
-            most = most.max(graph.saved_by_pytorch(graph.loss(loss), source.shapes(), objective.parameters));
+            let by_node = graph.saved_by_pytorch(graph.loss(loss), source.shapes(), objective.parameters);
+            most = most.max(by_node.into_iter().sum());
         }
     }
     Some(most * source.batch())
@@ -252,12 +253,7 @@ impl Layer {
     fn new(subject: &Subject, plain: &LayerUse, chosen: &Forecast) -> Self {
         let chosen = chosen.layers.iter().find(|layer| layer.name == plain.name).cloned().unwrap_or_default();
         let trained = if subject.inference { 0 } else { plain.parameters };
-        let mut shape = plain.shape.clone();
-        if let Some(axes) = subject.config.model.definition.graph().shown_axes.get(&plain.name) {
-            let len =
-                |axis: &Option<usize>| axis.and_then(|axis| plain.shape.get(axis + 1)).copied().unwrap_or(1);
-            shape.splice(1.., axes.iter().map(len));
-        }
+        let shape = subject.config.model.definition.graph().shown_shape(plain);
         Self {
             name: plain.name.clone(),
             shape: subject.config.data.preparation.layout().outer_batch(&shape),
