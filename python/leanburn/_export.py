@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 from torch.utils import _pytree as pytree
 
@@ -57,9 +58,40 @@ class Arguments:
         return Arguments(tuple(example) if isinstance(example, tuple | list) else (example,), {})
 
     def key(self, model: nn.Module) -> tuple[object, ...]:
-        """All that a graph follows from. A layer's description has its settings, such as a norm's momentum."""
+        """All that a graph follows from."""
         leaves = tuple(leaf.shape[1:] if isinstance(leaf, Tensor) else repr(leaf) for leaf in self.leaves)
-        return repr(self.structure), leaves, tuple((type(layer), layer.training, layer.extra_repr()) for layer in model.modules())
+        return repr(self.structure), leaves, tuple(map(_settings, model.modules()))
+
+    def trace(self, model: nn.Module, samples: int) -> ExportedProgram:
+        """The model's graph for a call like this one, on a batch of so many `samples`."""
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                leaves = pytree.tree_map_only(Tensor, lambda leaf: torch.empty(samples, *leaf.shape[1:], dtype=leaf.dtype, device=leaf.device), self.leaves)
+            try:
+                return torch.export.export(model, *pytree.tree_unflatten(leaves, self.structure))
+            except Exception as problem:
+                shapes = ", ".join(f"{name} of {[samples, *tensor.shape[1:]]}" for name, tensor in self.tensors.items())
+                raise ValueError(f"model: PyTorch cannot export it for {shapes}: {problem}") from problem
+
+
+def _settings(layer: nn.Module) -> tuple[object, ...]:
+    """What a trace takes as constant: the layer's mode, its numbers and words, and its tensors outside the state dictionary."""
+
+    def frozen(value: object) -> object:
+        if isinstance(value, Tensor):
+            return id(value), value.is_inference() or value._version
+        if isinstance(value, tuple):
+            return tuple(map(frozen, value))
+        return value if isinstance(value, int | float | str) else None
+
+    return type(layer), frozen((*vars(layer).values(), *map(layer._buffers.get, layer._non_persistent_buffers_set)))
+
+
+def _numbers(program: ExportedProgram) -> str:
+    """The operators and the constants that they compute with. Shapes are lists, and are left out."""
+    calls = [(node.target, [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, int | float)]) for node in program.graph.nodes]
+    scalars = [value.item() for value in program.constants.values() if isinstance(value, Tensor) and value.numel() == 1]
+    return repr((calls, scalars))
 
 
 class Export:
@@ -69,16 +101,8 @@ class Export:
                 raise TypeError(f"model: its {name} is {parameter.dtype}; expected float32")
             if parameter.device != arguments.device:
                 raise ValueError(f"{next(iter(arguments.tensors))}: it is on {arguments.device}, and the model's {name} on {parameter.device}")
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(arguments.device.type, enabled=False):
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                leaves = pytree.tree_map_only(
-                    Tensor, lambda leaf: torch.empty(samples, *leaf.shape[1:], dtype=leaf.dtype, device=leaf.device), arguments.leaves
-                )
-            try:
-                program = torch.export.export(model, *pytree.tree_unflatten(leaves, arguments.structure))
-            except Exception as problem:
-                shapes = ", ".join(f"{name} of {list(tensor.shape)}" for name, tensor in arguments.tensors.items())
-                raise ValueError(f"model: PyTorch cannot export it for {shapes}: {problem}") from problem
+        program = arguments.trace(model, samples)
+        self._samples, self._numbers, self._takes_any_length = samples, _numbers(program), False
         program.example_inputs = None
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             # PyTorch warns of strided weights, but those in the file are not read.
@@ -89,6 +113,17 @@ class Export:
         self.is_random = self.module.is_random()
         self.outputs = [spec.arg for spec in program.graph_signature.output_specs]
         self.structure = program.call_spec.out_spec
+
+    def check_length(self, model: nn.Module, arguments: Arguments) -> None:
+        """Refuses a batch of another length than the trace's, if the model computes with that length."""
+        if arguments.samples == self._samples or self._takes_any_length:
+            return
+        if _numbers(arguments.trace(model, self._samples + 1)) != self._numbers:
+            raise ValueError(
+                f"{next(iter(arguments.tensors))}: it has {arguments.samples} samples, but the model computes with the length of its batch, "
+                f"as in x / len(x), and was traced for {self._samples}; do that outside the model"
+            )
+        self._takes_any_length = True
 
     def tensors(self, model: nn.Module) -> list[Tensor]:
         """The model's present ones, in the order of `state`."""

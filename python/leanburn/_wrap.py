@@ -81,6 +81,7 @@ class Wrapped(nn.Module):
     def _plan(self, arguments: Arguments) -> tuple[Export, list[bool], int]:
         """The graph of a call, which of its tensors get a gradient, and its threads."""
         export = self._export(arguments)
+        export.check_length(self.__wrapped__, arguments)
         return export, export.tracked(self.__wrapped__, arguments), self._threads or default_threads()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +100,13 @@ class Wrapped(nn.Module):
         if name.startswith("__") or "__wrapped__" not in vars(self):
             return super().__getattr__(name)
         return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute of the model is set on the model, where its `forward` reads it."""
+        if name not in vars(self) and name in vars(vars(self).get("__wrapped__", self)):
+            setattr(self.__wrapped__, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_resources", "_exports")}

@@ -86,6 +86,34 @@ def test_a_layers_own_mode_and_settings_count():
     assert_same_work(bare, net, step((4, 3, 9, 9)))
 
 
+class Scaled(nn.Module):
+    def __init__(self, of_length=lambda _: 1):
+        super().__init__()
+        self.layer, self.gain, self.of_length = nn.Linear(4, 3), 2.0, of_length
+        self.register_buffer("offset", torch.ones(3), persistent=False)
+
+    def forward(self, x):
+        return (self.layer(x.view(len(x), 4)) * self.gain + self.offset) * self.of_length(len(x))
+
+
+def test_attributes_and_buffers_outside_the_state_may_change():
+    model, batch = Scaled(), torch.randn(5, 2, 2)
+    net = leanburn.wrap(model, batch[:3])
+    for change in (lambda: None, lambda: setattr(model, "gain", 3.0), lambda: setattr(net, "gain", 4.0), lambda: model.offset.add_(1)):
+        change()
+        torch.testing.assert_close(net(batch), model(batch))
+    assert model.gain == 4
+
+
+@pytest.mark.parametrize("of_length", [lambda length: 1 / length, lambda length: torch.tensor(float(length))])
+def test_a_model_that_computes_with_the_batchs_length_takes_no_other(of_length):
+    model, batch = Scaled(of_length), torch.randn(5, 4)
+    net = leanburn.wrap(model, batch)
+    torch.testing.assert_close(net(batch), model(batch))
+    with pytest.raises(ValueError, match="input: it has 3 samples, but .* length of its batch"):
+        net(batch[:3])
+
+
 @pytest.mark.parametrize("frozen", [[0, 1], [3, 4], [0, 1, 3, 4]])
 def test_frozen_parameters_and_the_inputs_gradient(frozen):
     bare, net = pair(model := block(), torch.empty(4, 3, 9, 9))
