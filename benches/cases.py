@@ -86,7 +86,8 @@ CASES = [
     Case("window-count", "Channels in 40x40 windows of `[1, 1600, 512, 512]`", ["opencv"], gigabytes=4e-9 * 1600 * 512 * 512, peer_runs=5),
 ]
 UNLIMITED = "1TiB"
-LAYOUTS = ["channels-last", "contiguous", "checkpoint"]
+# The peer's `checkpoint` is left out: it does the work of `channels-last`, and the forward pass again.
+LAYOUTS = ["channels-last", "contiguous"]
 # The layers run forward once. Before the last, they run for each norm's statistics and are recomputed going back.
 POINTNET_STEP = chain(3, 64, 128, 1024) + 5 * (chain(3, 64) + chain(3, 64, 128)) + 3 * (64**2 + 128**2)
 GRAPHS = [
@@ -126,5 +127,12 @@ GRAPHS = [
     ),
     GraphCase("resnet50-step", "ResNet-50, 128 images of 224²", "resnet50-step", LAYOUTS, "128,3,224,224", [1 / 6, 1 / 10], "torchvision.models.resnet50"),
 ]
+# By the names of reference/peer.py.
+FROM_PYTHON = {
+    "ppf-step": "PPF-FoldNet step, 2048 patches in 256 MiB",
+    "resnet-step": "ResNet-18 step, 256 images in 1 GiB",
+    "stream-max": "`list_max` of 100 maps",
+    "window-count": "`window_count` of 1600 channels",
+}
 # They split the batch, so their BatchNorm is not the whole batch's; or they update its statistics twice.
-INEXACT = {("ppf-step", variant) for variant in ("onednn", "accumulate", "compile", "checkpoint")} | {(case.name, "checkpoint") for case in GRAPHS}
+INEXACT = {("ppf-step", variant) for variant in ("onednn", "accumulate", "compile", "checkpoint")}

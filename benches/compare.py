@@ -1,11 +1,11 @@
 """Time leanburn beside its peers, in turns, and write benches/results.json and the docs' tables from it.
 
-    python benches/compare.py                  # every case, then how the PPF-FoldNet step scales
-    python benches/compare.py --isa avx2       # with both sides held to AVX2
+    python benches/compare.py                  # every case, the Python package, and how the PPF-FoldNet step scales
+    python benches/compare.py --isa avx2       # with both sides held to AVX2; it leaves the docs alone
     python benches/compare.py gan-step         # only some cases; the file keeps the other rows
     python benches/compare.py --device cuda    # on a card
 
-It needs PyTorch, torchvision, safetensors and OpenCV, 16 GiB of memory, and an idle machine.
+It needs PyTorch, torchvision, safetensors, OpenCV and our wheel, 16 GiB of memory, and an idle machine.
 Each answer is checked at the size that is timed.
 """
 
@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 import graphs
+import package
 from cases import CASES, GRAPHS, PPF, Case, GraphCase
 from report import RESULTS, publish, tables
 from runner import Row, Runner, fastest_variant, summarised
@@ -84,7 +85,7 @@ def scaling(runner: Runner, rounds: int) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     cases: list[Case | GraphCase] = [*CASES, *GRAPHS]
-    names = [*(case.name for case in cases), "scaling"]
+    names = [*(case.name for case in cases), "python", "scaling"]
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; or none, to write only the docs")
     parser.add_argument("--isa", choices=["native", "avx2"], default="native")
     parser.add_argument("--device", choices=["cpu", "cuda", "wgpu"], default="cpu")
@@ -96,27 +97,35 @@ def main() -> None:
     chosen, runner = args.cases or names, Runner(args.device, args.threads, AVX2 if args.isa == "avx2" else {})
     results: Row = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"format": 1}
     key = args.isa if args.device == "cpu" else args.device
+
+    def record(name: str, row: Row) -> None:
+        results[key][name] = row
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
     if chosen != ["none"]:
         device = next(found for found in runner.cargo("run", "--release", "--", "devices", "--json")["devices"] if found["device"] == args.device)
         if device["is_software"]:
             sys.exit(f"{device['name']} is no GPU, and its times would say nothing about one")
         processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(":\t ")
         machine = {"processor": processor, "device": device["name"], "threads": args.threads, **runner.run(sys.executable, "reference/peer.py", "--about")}
-        results.setdefault(key, {})["machine"] = machine
+        # A table must not mix the rows of two processors.
+        known = results.get(key, {})
+        is_same = all(known.get("machine", {}).get(field) == machine[field] for field in ("processor", "device", "threads"))
+        results[key] = {**(known if is_same else {}), "machine": machine}
     for case in (case for case in cases if case.name in chosen and (args.device == "cpu" or case in CASES)):
         # Under AVX2, a variant that is natively far from the fastest is not tried again.
         known = results.get("native", {}).get(case.name, {}).get("peers", {}) if args.isa == "avx2" else {}
         near = [name for name, peer in known.items() if peer["seconds"] < 1.5 * min(other["seconds"] for other in known.values())]
         variants = [] if args.device == "wgpu" else near or case.variants
         row = compare(runner, case, args.rounds, variants) if isinstance(case, Case) else graphs.compare(runner, case, args.rounds, variants)
-        results[key][case.name] = {**row, "processor": processor}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        record(case.name, row)
+    if "python" in chosen and key == "native":
+        record("python", package.compare(runner, args.rounds))
     if "scaling" in chosen and args.isa == "native":
-        results[key]["scaling"] = scaling(runner, args.rounds)
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        record("scaling", scaling(runner, args.rounds))
     print("\n\n".join(tables(results[key]).values()))
-    if args.device == "cpu":
-        publish(results)
+    if key == "native":
+        publish(results[key])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import math
 import re
 
-from cases import CASES, GRAPHS, INEXACT, UNLIMITED
+from cases import CASES, FROM_PYTHON, GRAPHS, INEXACT, UNLIMITED
 from runner import ROOT, Row
 
 RESULTS = ROOT / "benches/results.json"
@@ -29,11 +29,6 @@ def named(case: str, variant: str) -> str:
     return variant + (", inexact" if (case, variant) in INEXACT else "")
 
 
-def maker(row: Row) -> str:
-    """A short name for the processor that a row was measured on."""
-    return next((name for name in ("EPYC", "Xeon") if name in row["processor"]), row["processor"])
-
-
 def graph_tables(results: Row) -> dict[str, str]:
     headline, detail = [], []
     for case in (case for case in GRAPHS if case.name in results):
@@ -44,10 +39,10 @@ def graph_tables(results: Row) -> dict[str, str]:
             start, ratio = [case.title, "none" if budget == UNLIMITED else budget], f"{peer['seconds'] / ours['seconds']:.2f}"
             headline.append([*start, f"{time(ours)} s in {peak(ours)}", f"{fastest}: {time(peer)} s in {peak(peer)}", ratio])
             figures = [f"{ours['arithmetic']:.2f}", f"{ours['share_of_limit']:.0%}", f"{ours['error']:.0e}", f"{row['jolted_error']:.0e}"]
-            detail.append([*start, spread(ours), spread(peer), *figures, maker(row)])
+            detail.append([*start, spread(ours), spread(peer), *figures])
     return {
         "graphs": table(["Step", "Budget", "leanburn", "Fastest peer", "Times as fast"], headline),
-        "graph_detail": table(["Step", "Budget", "Seconds", "The peer's", "Arithmetic", "Of the limit", "Error", "Jolted", "On"], detail),
+        "graph_detail": table(["Step", "Budget", "Seconds", "The peer's", "Arithmetic", "Of the limit", "Error", "Jolted"], detail),
     }
 
 
@@ -62,17 +57,21 @@ def tables(results: Row) -> dict[str, str]:
         for variant, peer in ranked[:1]:
             library = "OpenCV" if variant == "opencv" else f"PyTorch, {named(case.name, variant)}"
             ratio, fastest = f"{peer['seconds'] / ours['seconds']:.1f}", f"{library}: {time(peer)} s in {peak(peer)}"
-        headline.append([case.title, f"{time(ours)} s in {peak(ours)}", fastest, ratio, maker(row)])
+        headline.append([case.title, f"{time(ours)} s in {peak(ours)}", fastest, ratio])
         rate = f"{row['gflops']:.0f} GFLOP/s" if "gflops" in row else f"{row['gigabytes_per_second']:.1f} GB/s"
         share = f"{row['share_of_limit']:.0%}" if "share_of_limit" in row else ""
         errors = [found["error"] for found in row["strategies"] if found["strategy"] == "fused"]
-        detail.append([case.title, spread(ours), peak(ours), ratio, rate, share, f"{max(errors):.0e}" if errors else "none", maker(row)])
+        detail.append([case.title, spread(ours), peak(ours), ratio, rate, share, f"{max(errors):.0e}" if errors else "none"])
     found = {
-        "headline": table(["Case", "leanburn", "Fastest peer", "Times as fast", "On"], headline),
-        "detail": table(["Case", "Seconds", "Peak", "Times as fast", "Rate", "Of the limit", "Error", "On"], detail),
+        "headline": table(["Case", "leanburn", "Fastest peer", "Times as fast"], headline),
+        "detail": table(["Case", "Seconds", "Peak", "Times as fast", "Rate", "Of the limit", "Error"], detail),
         **graph_tables(results),
         "peers": table(["Case", "Variant", "Seconds", "Peak"], peers),
     }
+    if pairs := results.get("python"):
+        ratios = {name: f"{pair['python']['seconds'] / pair['native']['seconds']:.2f}" for name, pair in pairs.items()}
+        rows = [[title, spread(pairs[name]["python"]), spread(pairs[name]["native"]), ratios[name]] for name, title in FROM_PYTHON.items()]
+        found["python"] = table(["Case", "Seconds from Python", "From the command or Rust", "Times as long"], rows)
     if scaling := results.get("scaling"):
         runs = [(f"2,048 patches, in a budget of {budget}", 2048, row) for budget, row in scaling["budgets"].items() if budget != "1TiB"]
         sizes = scaling.get("patches", {"2048": scaling["budgets"]["1TiB"]})
@@ -112,11 +111,9 @@ def plot(name: str, title: str, row: Row) -> str:
     return '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 900 480" font-family="sans-serif" font-size="13">\n' + "\n".join(parts) + "\n</svg>\n"
 
 
-def publish(results: Row) -> None:
+def publish(native: Row) -> None:
     """Rewrites what lies between each `<!-- NAME -->` and `<!-- end -->` in the docs."""
-    native = results["native"]
-    avx2 = tables(results.get("avx2", {}))
-    blocks = {**tables(native), "avx2": avx2["headline"], "avx2_graphs": avx2["graphs"]}
+    blocks = tables(native)
     blocks["import"] = f"PyTorch {native['machine']['torch']} takes {native['machine']['import_rss_bytes'] / 2**20:.0f} MiB of each peer's peak just to import."
     for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
         marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"

@@ -44,9 +44,9 @@ class Runner:
         with tempfile.TemporaryDirectory() as folder:
             return self.leanburn("bench-worker", *subject.split(), "--runs", runs, "--result", f"{folder}/result", *settings)
 
-    def peer(self, case: str, variant: str, runs: int) -> Row:
+    def peer(self, case: str, variant: str, runs: int, *options: object) -> Row:
         """A variant that does not fit a card has failed."""
-        words = [sys.executable, "reference/peer.py", case, "--variant", variant, "--runs", runs, "--device", self.device]
+        words = [sys.executable, "reference/peer.py", case, "--variant", variant, "--runs", runs, "--device", self.device, *options]
         found = self.run(*words, may_fail=self.device != "cpu")
         return found if "failed" in found else {**found, "seconds": found["all_seconds"], "peak_rss_bytes": found["peak_rss_mib"] << 20}
 
