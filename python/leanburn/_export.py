@@ -59,8 +59,9 @@ class Arguments:
 
     def key(self, model: nn.Module) -> tuple[object, ...]:
         """All that a graph follows from."""
-        leaves = tuple(leaf.shape[1:] if isinstance(leaf, Tensor) else repr(leaf) for leaf in self.leaves)
-        return repr(self.structure), leaves, tuple(map(_settings, model.modules()))
+        # A tuple that grows from an iterator is not reused by CPython, and thousands would pile up in its free lists.
+        leaves = [leaf.shape[1:] if isinstance(leaf, Tensor) else repr(leaf) for leaf in self.leaves]
+        return repr(self.structure), *leaves, *map(_settings, model.modules())
 
     def trace(self, model: nn.Module, samples: int) -> ExportedProgram:
         """The model's graph for a call like this one, on a batch of so many `samples`."""
@@ -81,7 +82,7 @@ def _settings(layer: nn.Module) -> tuple[object, ...]:
         if isinstance(value, Tensor):
             return id(value), value.is_inference() or value._version
         if isinstance(value, tuple):
-            return tuple(map(frozen, value))
+            return (*map(frozen, value),)
         return value if isinstance(value, int | float | str) else None
 
     return type(layer), frozen((*vars(layer).values(), *map(layer._buffers.get, layer._non_persistent_buffers_set)))

@@ -35,7 +35,7 @@ class _Step(torch.autograd.Function):
         ctx.save_for_backward(*values)
         ctx.set_materialize_grads(False)
         ctx.names, ctx.place = names, Place.of(tensors[0])
-        return tuple(map(ctx.place.tensor, outputs))
+        return (*map(ctx.place.tensor, outputs),)
 
     @staticmethod
     @once_differentiable
