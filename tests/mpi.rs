@@ -97,8 +97,8 @@ fn validation_is_shared_too_and_each_rank_keeps_its_budget() {
     assert_eq!(sandbox.path("runs").read_dir().unwrap().count(), 2);
     let (peak, predicted) = (number(&shared["peak_rss_bytes"]), number(&shared["predicted_peak_bytes"]));
     assert!(peak <= predicted && predicted < peak + (16 * MIB) as f64, "{shared}");
-    // The stop, three norms forward and back, and five buckets of gradients.
-    assert_eq!(sandbox.metric(shared["out"].as_str().unwrap(), "all_reduces"), [11.0; 2]);
+    // The stop, three norms forward and back, the loss, and four buckets of gradients.
+    assert_eq!(sandbox.metric(shared["out"].as_str().unwrap(), "all_reduces"), [12.0; 2]);
 }
 
 #[test]
