@@ -69,7 +69,7 @@ ScanLike: TypeAlias = FilePath | Scan | ArrayLike
 
 
 def read_scan(path: FilePath) -> Scan:
-    """Read a PLY, PCD, LAS, LAZ, XYZ, TXT, CSV, PTS, NPY, KITTI, OFF or OBJ file."""
+    """Read a PLY, PCD, LAS, LAZ, E57, PTX, XYZ, TXT, CSV, PTS, NPY, KITTI, OFF or OBJ file."""
     if not isinstance(path, str | PathLike):
         raise TypeError(f"path: expected the path of a scan, found {type(path).__name__}")
     (points, normals, intensity, returns, classes), unit = _native.read_scan(path, 1)

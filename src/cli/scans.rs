@@ -64,6 +64,7 @@ fn scan(scan: &Scan) -> String {
         ("max", Some(place(scan.max))),
         ("fields", Some(scan.fields.join(", "))),
         ("normals", Some(if scan.has_normals { "the file's" } else { "to be estimated" }.into())),
+        ("stations", (!scan.stations.is_empty()).then(|| grouped(scan.stations.len()))),
         ("viewpoint", scan.viewpoint.map(place)),
         (
             "spacing",

@@ -67,10 +67,12 @@ pub(crate) struct Cloud {
 
 impl Cloud {
     pub(crate) fn prepare(file: &ScanFile, survey: &Survey, geometry: &Geometry) -> Result<Self> {
-        let (nodes, given_normals) = thin::thin(file, survey, geometry.voxel)?;
-        let (tree, sensor) = (Tree::new(nodes), survey.sensor(geometry).0);
+        let thin::Thinned { nodes, normals: given_normals, station_ends } =
+            thin::thin(file, survey, geometry.voxel)?;
+        let tree = Tree::new(nodes);
         let look_around = |node: &Node| {
             let nearest = tree.nearest(node.position);
+            let sensor = survey.sensor(geometry, station_ends.partition_point(|&end| end <= node.id)).0;
             let given = given_normals.get(node.id as usize).and_then(|normal| normals::given(*normal));
             let normal =
                 given.unwrap_or_else(|| normals::estimate(node.position, nearest.positions(), sensor));

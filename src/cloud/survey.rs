@@ -38,14 +38,17 @@ impl Survey {
         Ok(Self { facts, thinned_bound, centre: (low + high) / 2.0, size: (high - low).norm() })
     }
 
-    /// What normals turn towards, and that in words.
-    pub(crate) fn sensor(&self, geometry: &Geometry) -> (Vector, &'static str) {
-        match (geometry.sensor, self.facts.viewpoint) {
-            (Some(sensor), _) => (self.facts.read_in.metres(sensor).into(), "data.sensor"),
-            (None, Some(viewpoint)) => (viewpoint.into(), "the file's viewpoint"),
-            (None, None) if self.centre.norm() <= 10.0 * self.size => (Vector::zeros(), "the origin"),
+    /// What the normals of a station's points turn towards, and that in words. Most formats have no stations.
+    pub(crate) fn sensor(&self, geometry: &Geometry, station: usize) -> (Vector, &'static str) {
+        // A writer that knows no pose puts the station at the origin.
+        let station = self.facts.stations.get(station).filter(|station| station.position != [0.0; 3]);
+        match (geometry.sensor, station, self.facts.viewpoint) {
+            (Some(sensor), ..) => (self.facts.read_in.metres(sensor).into(), "data.sensor"),
+            (_, Some(station), _) => (station.position.into(), "each point's station"),
+            (.., Some(viewpoint)) => (viewpoint.into(), "the file's viewpoint"),
+            _ if self.centre.norm() <= 10.0 * self.size => (Vector::zeros(), "the origin"),
             // So far from its origin, a scan is in map coordinates.
-            (None, None) => (self.centre + Vector::z() * 100.0 * self.size, "the sky (+z)"),
+            _ => (self.centre + Vector::z() * 100.0 * self.size, "the sky (+z)"),
         }
     }
 }

@@ -141,3 +141,21 @@ fn a_stray_at_the_origin_does_not_bring_the_sensor_there() {
     let cloud = prepare(&points, None, &Geometry { sensor: None, ..GEOMETRY }).unwrap();
     assert!(cloud.centres.iter().all(|&centre| cloud.normals[centre as usize][2] > 0.0));
 }
+
+#[test]
+fn normals_turn_towards_the_station_that_saw_their_points() {
+    // Two level planes, 10 apart along x. One is seen from 3 above, and the other from 3 below.
+    let station = |x: f64, z: f64| {
+        let line = |point: &Vector| format!("{} {} {} 0.5\n", point.x, point.y, -z);
+        let points: String = lattice(10, 10, 0.1).iter().map(line).collect();
+        format!("10\n10\n{x} 0 {z}\n1 0 0\n0 1 0\n0 0 1\n1 0 0 0\n0 1 0 0\n0 0 1 0\n{x} 0 {z} 1\n{points}")
+    };
+    let file = tempfile::NamedTempFile::with_suffix(".ptx").unwrap();
+    std::fs::write(&file, station(0.0, 3.0) + &station(10.0, -3.0)).unwrap();
+    let (scan, geometry) = (ScanFile::at(file.path()), Geometry { sensor: None, ..GEOMETRY });
+    let cloud = Cloud::prepare(&scan, &Survey::of(&scan, geometry.voxel).unwrap(), &geometry).unwrap();
+    assert_eq!(cloud.points(), 200);
+    for place in 0..200 {
+        assert_eq!(cloud.normal(place).z.round(), if cloud.position(place).x < 5.0 { 1.0 } else { -1.0 });
+    }
+}

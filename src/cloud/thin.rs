@@ -40,12 +40,27 @@ pub(super) fn index_bytes(points: usize) -> usize {
     (points * 8 / 7).next_power_of_two() * (size_of::<(u64, u32)>() + 1)
 }
 
-/// The centroids in order of first appearance. If the file has normals, also each voxel's first one.
-pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<(Vec<Node>, Vec<[f32; 3]>)> {
+pub(super) struct Thinned {
+    /// The centroids, in order of first appearance.
+    pub(super) nodes: Vec<Node>,
+    /// The first normal in each voxel, if the file has normals.
+    pub(super) normals: Vec<[f32; 3]>,
+    /// For each station, the voxels that it and the earlier ones have seen.
+    pub(super) station_ends: Vec<u32>,
+}
+
+pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<Thinned> {
     let (mut grid, mut index) = (Grid::new(voxel), HashMap::with_capacity(survey.thinned_bound));
     let mut nodes = Vec::<Node>::with_capacity(survey.thinned_bound);
     let mut normals = Vec::with_capacity(if survey.facts.has_normals { survey.thinned_bound } else { 0 });
+    let (mut later_stations, mut station_ends) =
+        (survey.facts.stations.iter().skip(1).peekable(), Vec::new());
+    let mut points = 0;
     file.read(|point| {
+        while later_stations.next_if(|station| station.first_point == points).is_some() {
+            station_ends.push(nodes.len() as u32);
+        }
+        points += 1;
         let position = Vector::from(point.position);
         let id = *index.entry(grid.cell(position)).or_insert_with(|| {
             let id = nodes.len() as u32;
@@ -57,5 +72,6 @@ pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<(Vec<
         node.tag = node.tag.saturating_add(1);
         node.position += (position - node.position) / f64::from(node.tag);
     })?;
-    Ok((nodes, normals))
+    station_ends.push(nodes.len() as u32);
+    Ok(Thinned { nodes, normals, station_ends })
 }

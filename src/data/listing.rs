@@ -23,7 +23,7 @@ pub(super) struct Kind {
 pub(super) const SCANS: Kind = Kind {
     is_read: |path| ENDINGS.iter().any(|(_, endings)| is_one_of(path, endings)) && !is_a_note(path),
     names: "scan",
-    unread: &["e57", "ptx", "stl", "rcp"],
+    unread: &["stl", "rcp"],
     is_nested: false,
 };
 

@@ -174,9 +174,12 @@ impl Source for Scans {
             self.warn_of_doubts(&self.scans[index]);
             let cloud = self.select(index, PREVIEW_STEP)?;
             (thinned, strays) = (thinned + cloud.points(), strays + cloud.strays());
-            let sensor = self.scans[index].survey.sensor(&self.geometry).1;
-            if !sensors.contains(&sensor) {
-                sensors.push(sensor);
+            let survey = &self.scans[index].survey;
+            for station in 0..survey.facts.stations.len().max(1) {
+                let sensor = survey.sensor(&self.geometry, station).1;
+                if !sensors.contains(&sensor) {
+                    sensors.push(sensor);
+                }
             }
         }
         let name = match &self.scans[..] {

@@ -46,7 +46,7 @@ pub fn read_scan(path: &Path) -> Result<([Option<Values>; 5], Option<f64>)> {
         returns.iter().any(|&pair| pair != [0; 2]).then(|| matrix(returns)),
         classes.iter().any(|&class| class != -1).then(|| list(classes)),
     ];
-    Ok((arrays, file.coordinate_system()?.units().map(|units| units.horizontal)))
+    Ok((arrays, file.stated_units()?.map(|units| units.horizontal)))
 }
 
 /// A run folder or a weights file, with its settings for some scans.

@@ -37,6 +37,9 @@ pub(crate) struct Scan {
     pub(crate) fields: Vec<String>,
     pub(crate) has_normals: bool,
     pub(crate) viewpoint: Option<[f64; 3]>,
+    /// The position of each scanner of an E57 or PTX file.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) stations: Vec<[f64; 3]>,
     pub(crate) spacing: Option<f64>,
     /// That of the patches that suit it.
     pub(crate) radius: Option<f64>,
@@ -114,6 +117,7 @@ fn scan(path: &Path) -> Result<Scan> {
         fields: facts.fields.into_iter().map(|field| field.name).collect(),
         has_normals: facts.has_normals,
         viewpoint: facts.viewpoint,
+        stations: facts.stations.iter().map(|station| station.position).collect(),
         spacing: scale.map(|scale| scale.spacing),
         radius: scale
             .and_then(|scale| crate::render::plot::short(VOXELS_IN_RADIUS * scale.voxel).parse().ok()),

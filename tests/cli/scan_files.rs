@@ -6,7 +6,7 @@ use crate::support::noise;
 
 pub const SURVEY_FOOT: f64 = 1200.0 / 3937.0;
 /// One name for each reader, and for each of its encodings.
-pub const NAMES: [&str; 17] = [
+pub const NAMES: [&str; 19] = [
     "text.ply",
     "binary.ply",
     "text.pcd",
@@ -24,6 +24,8 @@ pub const NAMES: [&str; 17] = [
     "a.bin",
     "a.off",
     "a.obj",
+    "a.e57",
+    "a.ptx",
 ];
 
 #[derive(Clone, Copy)]
@@ -103,9 +105,31 @@ pub fn encode(name: &str, points: &[Point]) -> Vec<u8> {
         "a.bin" => (String::new(), rows()),
         "a.off" => (format!("OFF\n{count} 0 0\n"), lines(plain)),
         "a.obj" => (String::new(), lines(|[x, y, z], _| format!("v {x} {y} {z}"))),
+        "a.e57" => return e57(points),
+        "a.ptx" => {
+            let axes = "0 0 0\n1 0 0\n0 1 0\n0 0 1\n1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 0 1\n";
+            (format!("{count}\n1\n{axes}"), lines(labelled))
+        }
         _ => return las(name, points, &[]),
     };
     [header.into_bytes(), body].concat()
+}
+
+/// One station of floats, without a pose.
+fn e57(points: &[Point]) -> Vec<u8> {
+    use e57::{E57Writer, Record, RecordValue};
+
+    let mut bytes = Cursor::new(Vec::new());
+    let mut writer = E57Writer::new(&mut bytes, "file").unwrap();
+    let prototype = vec![Record::CARTESIAN_X_F32, Record::CARTESIAN_Y_F32, Record::CARTESIAN_Z_F32];
+    let mut station = writer.add_pointcloud("station", prototype).unwrap();
+    for point in points {
+        station.add_point(point.position.map(|axis| RecordValue::Single(axis as f32)).into()).unwrap();
+    }
+    station.finalize().unwrap();
+    writer.finalize().unwrap();
+    drop(writer);
+    bytes.into_inner()
 }
 
 /// LAS 1.4 in the point format that `name` starts with, in steps of 0.0001, with these GeoTIFF `keys`. All

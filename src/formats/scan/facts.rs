@@ -13,6 +13,7 @@ use crate::size::{counted, grouped};
 
 /// Beyond this, a coordinate is a placeholder for "no return", and its square could overflow.
 const FARTHEST: f64 = 1e12;
+const MAX_STATIONS: usize = 100_000;
 pub(crate) const MAX_CLASS: i16 = i16::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +31,33 @@ pub(crate) struct Attributes {
     pub(crate) intensity: f32,
     /// Which return of its pulse the point is, and of how many.
     pub(crate) returns: [u8; 2],
+}
+
+/// One setup of a terrestrial scanner. Its points follow each other in the file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Station {
+    /// Among the file's usable points.
+    pub(crate) first_point: usize,
+    /// Of the scanner, in the frame of all stations.
+    pub(crate) position: [f64; 3],
+}
+
+impl Station {
+    pub(super) fn add(
+        stations: &mut Vec<Self>,
+        path: &Path,
+        first_point: usize,
+        position: [f64; 3],
+    ) -> Result<()> {
+        if stations.len() == MAX_STATIONS {
+            return Err(Error::file(
+                path,
+                format_args!("it has over {} stations; split it", grouped(MAX_STATIONS)),
+            ));
+        }
+        stations.push(Self { first_point, position });
+        Ok(())
+    }
 }
 
 /// The step between neighbouring values that a file can store for a coordinate.
@@ -73,6 +101,8 @@ pub(crate) enum Format {
     Ply,
     Las,
     Pcd,
+    E57,
+    Ptx,
     /// XYZ, TXT and CSV.
     Table,
     /// A table whose blocks start with their counts.
@@ -93,11 +123,13 @@ pub(crate) struct Facts {
     pub(crate) withheld: usize,
     /// Points left out for being of each of the [`NOISE_CLASSES`](super::NOISE_CLASSES).
     pub(crate) noise: [usize; 2],
-    /// Those that the file's coordinate system states.
+    /// Those that the file states.
     pub(crate) units: Option<Units>,
     /// What the points and the viewpoint were converted from.
     pub(crate) read_in: Units,
     pub(crate) viewpoint: Option<[f64; 3]>,
+    /// Only E57 and PTX have them.
+    pub(crate) stations: Vec<Station>,
     /// Of the stored coordinates.
     pub(crate) precision: Precision,
     /// The geometric mean of each point's largest coordinate, which strays do not move.

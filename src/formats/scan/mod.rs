@@ -3,11 +3,13 @@
 mod array;
 mod columns;
 pub(super) mod copy;
+mod e57;
 mod facts;
 pub(super) mod fields;
 mod lzf;
 mod mesh;
 mod pcd;
+mod ptx;
 pub(super) mod record;
 mod table;
 #[cfg(test)]
@@ -21,7 +23,9 @@ use std::path::{Path, PathBuf};
 pub(crate) use array::holds_points;
 pub(crate) use copy::{Motion, MovedCopy};
 pub(super) use facts::is_usable;
-pub(crate) use facts::{Attributes, Facts, Format, MAX_CLASS, Point, Precision, class_name, is_coordinate};
+pub(crate) use facts::{
+    Attributes, Facts, Format, MAX_CLASS, Point, Precision, Station, class_name, is_coordinate,
+};
 use record::{Value, Visitor};
 pub(crate) use units::{COMMON_UNITS, Units};
 
@@ -33,10 +37,12 @@ use super::{BUFFER_BYTES, Input, has_extension, las, ply};
 use crate::error::{Error, Result};
 
 /// The endings of each format's files.
-pub(crate) const ENDINGS: [(Format, &[&str]); 9] = [
+pub(crate) const ENDINGS: [(Format, &[&str]); 11] = [
     (Format::Ply, &["ply"]),
     (Format::Las, &["las", "laz"]),
     (Format::Pcd, &["pcd"]),
+    (Format::E57, &["e57"]),
+    (Format::Ptx, &["ptx"]),
     (Format::Table, &["xyz", "xyzn", "xyzrgb", "xyzi", "txt", "csv", "tsv", "asc"]),
     (Format::Pts, &["pts"]),
     (Format::Npy, &["npy"]),
@@ -92,17 +98,27 @@ impl ScanFile {
         }
     }
 
+    /// Those that the file's coordinate system states, or that its format prescribes.
+    pub(crate) fn stated_units(&self) -> Result<Option<Units>> {
+        Ok(if self.open()?.2 == Format::E57 {
+            Some(Units::METRES)
+        } else {
+            self.coordinate_system()?.units()
+        })
+    }
+
     /// Shows `visit` every usable point that is no noise, in the file's order, and in metres if the file's
     /// units are known. A file with no such point is an error.
     pub(crate) fn read(&self, mut visit: impl FnMut(Point)) -> Result<Facts> {
         let units = match self.units {
             Some(units) => units,
-            None => self.coordinate_system()?.units().unwrap_or_default(),
+            None => self.stated_units()?.unwrap_or_default(),
         };
-        let facts = self.stream(self.noise, false, |point, _| {
+        let mut facts = self.stream(self.noise, false, |point, _| {
             visit(Point { position: units.metres(point.position), ..point })
         })?;
         let viewpoint = facts.viewpoint.map(|place| units.metres(place));
+        facts.stations.iter_mut().for_each(|station| station.position = units.metres(station.position));
         Ok(Facts { fields: Vec::new(), read_in: units, viewpoint, ..facts })
     }
 
@@ -142,6 +158,8 @@ impl ScanFile {
             Format::Ply => ply::read(path, &mut input, length, visitor),
             Format::Las => las::read(path, input, length, noise, visitor),
             Format::Pcd => pcd::read(path, input, length, visitor),
+            Format::E57 => e57::read(path, Stamp::open(path, self.stamp)?.0, visitor),
+            Format::Ptx => ptx::read(&|| text::Lines::decoding(path, self.open()?.0), visitor),
             Format::Table | Format::Pts => table::read(text::Lines::decoding(path, input)?, visitor),
             Format::Npy => array::read_npy(path, input, length, visitor),
             Format::Kitti => array::read_kitti(path, input, length, visitor),
@@ -160,6 +178,7 @@ impl ScanFile {
                 },
             ));
         }
+        let lone_station = if let [only] = facts.stations[..] { Some(only.position) } else { None };
         Ok(Facts {
             points,
             skipped,
@@ -169,7 +188,10 @@ impl ScanFile {
             bad_normals: if facts.has_normals { points - good_normals } else { 0 },
             magnitude: f64::from_bits((bits / points as u128) as u64),
             // PCL and most other writers put the origin there, whether or not they know the sensor.
-            viewpoint: facts.viewpoint.filter(|&place| is_usable(place) && place != [0.0; 3]),
+            viewpoint: facts
+                .viewpoint
+                .or(lone_station)
+                .filter(|&place| is_usable(place) && place != [0.0; 3]),
             ..facts
         })
     }
@@ -203,12 +225,13 @@ impl ScanFile {
         };
         let format = match input.fill_buf().map_err(Error::reading(&self.path))? {
             start if start.starts_with(las::SIGNATURE) => Some(Format::Las),
+            start if start.starts_with(e57::SIGNATURE) => Some(Format::E57),
             start if starts_with_ply(start) => Some(Format::Ply),
             start if start.starts_with(b"\x93NUMPY") => Some(Format::Npy),
             start if start.starts_with(b"# .PCD") || start.starts_with(b"VERSION ") => Some(Format::Pcd),
             _ => named().map(|(format, _)| *format),
         };
-        let unknown = "this is not a PLY, PCD, LAS, LAZ, XYZ, TXT, CSV, PTS, NPY, KITTI .bin, OFF or OBJ file; convert it to one, or give it that ending";
+        let unknown = "this is not a PLY, PCD, LAS, LAZ, E57, PTX, XYZ, TXT, CSV, PTS, NPY, KITTI .bin, OFF or OBJ file; convert it to one, or give it that ending";
         Ok((input, length, format.ok_or_else(|| Error::file(&self.path, unknown))?))
     }
 }

@@ -7,7 +7,7 @@ use crate::formats::element::Element;
 use crate::formats::npy;
 use crate::random::{Key, Purpose};
 
-fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<(Vec<Point>, Facts)> {
+pub(super) fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<(Vec<Point>, Facts)> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     let mut points = Vec::new();
@@ -79,6 +79,16 @@ fn files(points: &[[f64; 3]]) -> Vec<(&'static str, Vec<u8>, bool)> {
             format!("o mesh\n{}f 1 1 {count}\n", lines(|[x, y, z]| format!("v {x} \\\n {y} {z} 1\nvt 0 0")))
                 .into(),
             false,
+        ),
+        ("a.e57", e57::tests::plain_file(points), true),
+        (
+            "a.ptx",
+            format!(
+                "{count}\n1\n0 0 -16\n1 0 0\n0 1 0\n0 0 1\n1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 -16 1\n{}",
+                lines(|[x, y, z]| format!("{x} {y} {} 0.5", z + 16.0))
+            )
+            .into(),
+            true,
         ),
         ("a.ply", (ply("ascii") + &plain).into(), true),
         ("b.ply", [ply("binary_little_endian").into(), rows(&[], &[])].concat(), true),
@@ -204,7 +214,8 @@ fn what_is_ambiguous_or_promises_too_much_is_refused() {
         ("a.pcd", &pcd("binary_compressed\n\x01\0\0\0\x0c\0\0\0\0"), "cut off"),
         ("a.obj", "v 1 2 3\nf 1 2 3\n", "vertex 3 of 1"),
         ("a.bin", "this is not a scan but some text", "no coordinates"),
-        ("a.e57", "ASTM-E57", "not a PLY, PCD"),
+        ("a.e57", "ASTM-E57", "header"),
+        ("a.stl", "solid", "not a PLY, PCD"),
     ] {
         let message = read(name, text).map(|(points, _)| points).unwrap_err().to_string();
         assert!(message.contains(cause) && message.contains(name), "{text}: {message}");

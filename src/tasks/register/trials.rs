@@ -32,7 +32,7 @@ pub(super) fn list(
     files: &[ScanFile; 2],
     keypoints: usize,
 ) -> Result<Vec<Trial>> {
-    let stated = [files[0].coordinate_system()?.units(), files[1].coordinate_system()?.units()];
+    let stated = [files[0].stated_units()?, files[1].stated_units()?];
     // A scan that states no units is likeliest to have the other's.
     let units = [stated[0].or(stated[1]), stated[1].or(stated[0])].map(Option::unwrap_or_default);
     let trial = |geometry: Geometry, units: [Units; 2], factor: f64, change: String| -> Result<Trial> {
