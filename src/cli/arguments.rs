@@ -1,5 +1,6 @@
 //! What users type.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
@@ -132,19 +133,22 @@ pub(super) enum Command {
     },
     /// Write a scan back with a class for every point, or write a label for every voxel of a volume
     #[command(
-        after_help = "Example: leanburn segment runs/lidar tile.laz --out classified.laz --png classified.png\n         leanburn segment runs/unet brain.nii.gz --out labels.nii.gz"
+        after_help = "Example: leanburn segment runs/lidar tile.laz --out classified.laz --png classified.png\n         leanburn segment runs/lidar tiles/ --out classified/ --keep 9,17,64-67\n         leanburn segment runs/unet brain.nii.gz --out labels.nii.gz"
     )]
     Segment {
         #[command(flatten)]
         model: ModelArguments,
-        /// A scan in any format, or a NIfTI volume
+        /// A scan in any format, a folder of tiles, or a NIfTI volume
         scan: PathBuf,
-        /// Where to write the copy: .las or .laz for either, .ply for any other scan; .nii or .nii.gz for a volume
-        #[arg(long, value_name = "FILE")]
+        /// Where to write the copy: .las or .laz for either, .ply for any other scan; .nii or .nii.gz for a volume; a folder for a folder
+        #[arg(long, value_name = "PATH")]
         out: PathBuf,
-        /// Draw the classes from above, or on three planes of a volume
+        /// Draw the classes from above, or on three planes of a volume; for a folder of tiles, into this folder
         #[arg(long, value_name = "FILE.png")]
         png: Option<PathBuf>,
+        /// Leave the points of these classes as they are, as in 9,17,64-67
+        #[arg(long, value_name = "CODES", value_delimiter = ',', value_parser = codes)]
+        keep: Vec<RangeInclusive<i16>>,
     },
     /// Draw a grid of generated images
     #[command(after_help = "Example: leanburn sample runs/gan --out grid.png --count 100 --seed 1")]
@@ -256,4 +260,13 @@ pub(super) enum Command {
 
 fn budget(text: &str) -> Result<usize, String> {
     crate::size::parse(text).ok_or_else(|| "expected a size, such as 256MiB".into())
+}
+
+/// `9` or `64-67`.
+fn codes(text: &str) -> Result<RangeInclusive<i16>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match [first, last].map(|code| code.trim().parse::<i16>()) {
+        [Ok(first), Ok(last)] if first <= last => Ok(first..=last),
+        _ => Err(format!("expected a class from 0 to {}, or a range such as 64-67", i16::MAX)),
+    }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::arguments::Command;
-use crate::data::CasePaths;
 use crate::error::Result;
 use crate::system::paths;
 use crate::tasks::describe;
@@ -28,10 +27,8 @@ impl Files {
                 model.files().writing([out])
             }
             Command::Infer { model, input, out, .. } => model.files().reading([input]).writing([out]),
-            Command::Segment { model, scan, out, png, .. } => {
-                // A volume may have its other channels in files beside it.
-                model.files().reading(&CasePaths::unlabelled(scan).images).writing([out]).writing(png)
-            }
+            // Its files are known once the model says whether it takes volumes or tiles.
+            Command::Segment { model, .. } => model.files(),
             Command::Register { model, source, target, out, png, .. } => {
                 model.files().reading([source, target]).writing(out).writing(png)
             }

@@ -22,6 +22,7 @@ use files::Files;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::data::CasePaths;
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
 use crate::system::device;
@@ -187,16 +188,31 @@ fn execute(command: Command) -> Result<Option<Reply>> {
         Command::Infer { model, input, out, part } => {
             Reply::new(infer::infer(&files.admit(model.read()?)?, part, &input, &out)?, text::array)
         }
-        Command::Segment { model, scan, out, png } => {
-            let (config, png) = (files.admit(model.read()?)?, png.as_deref());
-            let progress = &mut console::Bar::default();
-            match config.supervised() {
-                Some(model) => Reply::new(
-                    segment_volume::segment_volume(&config, model, [&scan, &out], png, progress)?,
-                    scores::segmented_volume,
-                ),
-                None => Reply::new(segment::segment(&config, &scan, &out, png, progress)?, scores::segmented),
+        Command::Segment { model, scan, out, png, keep } => {
+            let (config, progress) = (model.read()?, &mut console::Bar::default());
+            if config.supervised().is_none() {
+                let task = segment::Segmentation::new(&config, segment::Paths { scan, out, png }, keep)?;
+                let files = task.tiles.iter().fold(files, |files, tile| {
+                    files.reading([&tile.scan]).writing([&tile.out]).writing(&tile.png)
+                });
+                return Reply::new(task.run(&files.admit(config)?, progress)?, scores::segmented).map(Some);
             }
+            if !keep.is_empty() {
+                return Err(Error::Usage(
+                    "--keep spares classes of a scan, and this model takes volumes; drop it".into(),
+                ));
+            }
+            // A volume may have its other channels in files beside it.
+            let config = files
+                .reading(&CasePaths::unlabelled(&scan).images)
+                .writing([&out])
+                .writing(&png)
+                .admit(config)?;
+            let model = config.supervised().expect("it was checked above");
+            Reply::new(
+                segment_volume::segment_volume(&config, model, [&scan, &out], png.as_deref(), progress)?,
+                scores::segmented_volume,
+            )
         }
         Command::Sample { model, out, count, seed } => {
             let config = files.admit(model.read()?)?;

@@ -18,7 +18,11 @@ pub(super) fn segmented(report: &Segmented) -> String {
         vec![class_name(class, report.is_las), grouped(count), share]
     };
     let written = written(&report.out, report.png.as_deref(), report.seconds, report.peak_rss_bytes);
-    format!("{}\n\n{written}", table(&["class", "points", "share"], 1, report.classes.iter().map(row)))
+    let kept = match report.kept_points {
+        0 => String::new(),
+        points => format!("kept the class of {}\n", counted(points, "point")),
+    };
+    format!("{}\n\n{kept}{written}", table(&["class", "points", "share"], 1, report.classes.iter().map(row)))
 }
 
 pub(super) fn segmented_volume(report: &SegmentedVolume) -> String {

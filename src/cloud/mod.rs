@@ -5,6 +5,7 @@
 
 pub(crate) mod align;
 mod ground;
+mod margin;
 mod normals;
 mod patch;
 mod spacing;
@@ -17,6 +18,7 @@ mod tree;
 mod view;
 
 pub(crate) use ground::{GROUNDS, RASTER_BYTES, ground_bytes, grounds};
+pub(crate) use margin::add_margins;
 use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;

@@ -7,11 +7,12 @@ use std::ops::{Range, RangeInclusive};
 
 use rayon::prelude::*;
 
+use super::margin::{Extent, Margin};
 use super::survey::DistinctCount;
 use super::thin::ANCHOR_OFFSET;
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
-use crate::formats::scan::{Facts, MAX_CLASS, ScanFile};
+use crate::formats::scan::{Facts, MAX_CLASS, Point, ScanFile};
 use crate::random::mix;
 use crate::size::{grouped, resident};
 
@@ -32,7 +33,7 @@ pub(crate) struct TilePoint {
     within: [f32; 2],
     /// In cells, above the first point.
     pub(crate) height: f32,
-    /// Among the file's usable points.
+    /// Among the file's usable points. Those of its margin follow them.
     pub(crate) index: u32,
     pub(crate) intensity: f32,
     pub(crate) class: i16,
@@ -40,6 +41,21 @@ pub(crate) struct TilePoint {
 }
 
 impl TilePoint {
+    /// In cells of side `cell`, counted from the position `anchor`.
+    fn new(point: &Point, anchor: [f64; 3], cell: f64, index: u32, class: i16) -> Self {
+        let [y, x, height] = [1, 0, 2].map(|axis| (point.position[axis] - anchor[axis]) / cell);
+        let (place, attributes) = ([y, x].map(|place| place + ANCHOR_OFFSET), point.attributes);
+        Self {
+            cell: place.map(|place| place.floor() as i32),
+            within: place.map(|place| (place - place.floor()) as f32),
+            height: height as f32,
+            index,
+            intensity: if attributes.intensity.is_finite() { attributes.intensity } else { 0.0 },
+            class,
+            returns: attributes.returns,
+        }
+    }
+
     /// In cells, along y and x.
     pub(crate) fn place(&self) -> [f64; 2] {
         [0, 1].map(|axis| f64::from(self.cell[axis]) + f64::from(self.within[axis]))
@@ -53,36 +69,27 @@ pub(crate) struct Cell {
     first_point: u32,
 }
 
-/// Shows `visit` each point of a file in the cells' frame.
-fn read(file: &ScanFile, cell: f64, mut visit: impl FnMut(TilePoint)) -> Result<Facts> {
+/// Shows `visit` each point of a file in cells that are anchored at its first point, and with its position.
+fn read(file: &ScanFile, cell: f64, mut visit: impl FnMut(TilePoint, [f64; 3])) -> Result<Facts> {
     let (mut anchor, mut index, mut problem) = (None, 0, None);
     let facts = file.read(|point| {
-        let (anchor, attributes) = (*anchor.get_or_insert(point.position), point.attributes);
-        let [y, x, height] = [1, 0, 2].map(|axis| (point.position[axis] - anchor[axis]) / cell);
-        if [y, x, height].iter().any(|place| place.abs() > FARTHEST) {
+        let anchor = *anchor.get_or_insert(point.position);
+        if (0..3).any(|axis| (point.position[axis] - anchor[axis]).abs() > FARTHEST * cell) {
             problem = Some(format!(
                 "it has points both at {anchor:?} and at {:?}; remove the strays",
                 point.position
             ));
         }
         // The largest 16-bit number is many a dataset's "no label".
-        let class = attributes
+        let class = point
+            .attributes
             .class
             .filter(|&class| class >= 0.0 && class != f64::from(u16::MAX))
             .unwrap_or(NO_CLASS.into());
         if class.fract() != 0.0 || class > MAX_CLASS.into() {
             problem = Some(format!("it has the class {class}; expected whole numbers up to {MAX_CLASS}"));
         }
-        let place = [y, x].map(|place| place + ANCHOR_OFFSET);
-        visit(TilePoint {
-            cell: place.map(|place| place.floor() as i32),
-            within: place.map(|place| (place - place.floor()) as f32),
-            height: height as f32,
-            index,
-            intensity: if attributes.intensity.is_finite() { attributes.intensity } else { 0.0 },
-            class: class as i16,
-            returns: attributes.returns,
-        });
+        visit(TilePoint::new(&point, anchor, cell, index, class as i16), point.position);
         index = index.wrapping_add(1);
     })?;
     if facts.points > MAX_POINTS {
@@ -97,7 +104,11 @@ pub(crate) struct TileSurvey {
     pub(crate) file: ScanFile,
     pub(crate) facts: Facts,
     /// The side of a cell, in the units that the scan is read in.
-    cell: f64,
+    pub(super) cell: f64,
+    /// The position of the first point.
+    anchor: [f64; 3],
+    pub(super) extent: Extent,
+    pub(super) margin: Option<Margin>,
     /// No fewer than there are, and a few percent more at most.
     pub(crate) cells: usize,
     /// Likewise, of [`SQUARE`]s.
@@ -116,7 +127,10 @@ impl TileSurvey {
             (DistinctCount::new(), DistinctCount::new(), BTreeMap::new());
         let (mut has_intensity, mut has_returns, mut bounds) = (false, false, [[0; 2]; 2]);
         let name = |[y, x]: [i32; 2]| mix(u64::from(y as u32) << 32 | u64::from(x as u32));
-        let facts = read(&file, cell, |point| {
+        let (mut anchor, mut extent) = (None, Extent::EMPTY);
+        let facts = read(&file, cell, |point, position| {
+            anchor.get_or_insert(position);
+            extent.include(position);
             cells.add(name(point.cell));
             squares.add(name(point.cell.map(|place| place.div_euclid(SQUARE))));
             *classes.entry(point.class).or_insert(0) += 1;
@@ -128,7 +142,21 @@ impl TileSurvey {
         })?;
         classes.remove(&NO_CLASS);
         let [cells, squares] = [cells, squares].map(|count| count.upper_bound().min(facts.points));
-        Ok(Self { file, facts, cell, cells, squares, classes, bounds, has_intensity, has_returns })
+        let anchor = anchor.expect("a scan has a point");
+        Ok(Self {
+            file,
+            facts,
+            cell,
+            anchor,
+            extent,
+            margin: None,
+            cells,
+            squares,
+            classes,
+            bounds,
+            has_intensity,
+            has_returns,
+        })
     }
 
     /// Refuses a tile that is plainly in other units than the setting `key`, which decides its cells.
@@ -151,12 +179,17 @@ impl TileSurvey {
 
     /// Of the survey itself.
     pub(crate) fn own_bytes(&self) -> usize {
-        256 + 24 * self.classes.len()
+        512 + 24 * self.classes.len()
+    }
+
+    /// Those of the loaded tile: its own, and those of its margin.
+    pub(crate) fn points(&self) -> usize {
+        self.facts.points + self.margin.as_ref().map_or(0, |margin| margin.points)
     }
 
     /// Of the loaded tile.
     pub(crate) fn bytes(&self) -> usize {
-        resident(self.facts.points * size_of::<TilePoint>()) + resident(self.cells * size_of::<Cell>())
+        resident(self.points() * size_of::<TilePoint>()) + resident(self.cells * size_of::<Cell>())
     }
 
     /// What loading holds besides.
@@ -165,8 +198,17 @@ impl TileSurvey {
     }
 
     pub(crate) fn load(&self) -> Result<Tile> {
-        let mut points = Vec::with_capacity(self.facts.points);
-        read(&self.file, self.cell, |point| points.push(point))?;
+        if self.points() > MAX_POINTS {
+            let problem = format!("with its margin it has over {} points; split it", grouped(MAX_POINTS));
+            return Err(Error::file(&self.file.path, problem));
+        }
+        let mut points = Vec::with_capacity(self.points());
+        read(&self.file, self.cell, |point, _| points.push(point))?;
+        if let Some(margin) = &self.margin {
+            margin.read(|point| {
+                points.push(TilePoint::new(&point, self.anchor, self.cell, points.len() as u32, NO_CLASS))
+            })?;
+        }
         points.par_sort_unstable_by_key(|point| (point.cell, point.index));
         let mut cells = Vec::<Cell>::with_capacity(self.cells);
         for (point, first_point) in points.iter().zip(0..) {
@@ -174,7 +216,7 @@ impl TileSurvey {
                 cells.push(Cell { place: point.cell, first_point });
             }
         }
-        Ok(Tile { points, cells })
+        Ok(Tile { points, cells, own_points: self.facts.points })
     }
 }
 
@@ -182,6 +224,8 @@ impl TileSurvey {
 pub(crate) struct Tile {
     pub(crate) points: Vec<TilePoint>,
     pub(crate) cells: Vec<Cell>,
+    /// Those of the tile's own file.
+    pub(crate) own_points: usize,
 }
 
 /// A square of a tile, in cells.
@@ -194,7 +238,12 @@ pub(crate) struct Square {
 }
 
 impl Tile {
-    /// The indices of a cell's points.
+    /// Whether `point` is of the tile's own file, and not of its margin.
+    pub(crate) fn owns(&self, point: &TilePoint) -> bool {
+        (point.index as usize) < self.own_points
+    }
+
+    /// The indices of a cell's points. The tile's own come first.
     pub(crate) fn points_of(&self, cell: usize) -> Range<usize> {
         self.points_of_cells(cell..cell + 1)
     }

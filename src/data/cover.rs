@@ -90,8 +90,7 @@ impl Source for Cover {
             .survey
             .bounds
             .map(|[first, last]| (last.div_euclid(STEP) - first.div_euclid(STEP) + 2) as usize);
-        (9 * self.survey.squares).min(centres[0] * centres[1])
-            + 4 * self.survey.facts.points / self.blocks.points
+        (9 * self.survey.squares).min(centres[0] * centres[1]) + 4 * self.survey.points() / self.blocks.points
     }
 
     fn steps_per_epoch(&self) -> usize {
@@ -103,7 +102,7 @@ impl Source for Cover {
         let tile =
             self.survey.bytes() + ground_bytes(&self.survey) + self.survey.reading_bytes() + RASTER_BYTES;
         // Whoever classifies the tile holds votes and a label for each point.
-        let votes = self.survey.facts.points
+        let votes = self.survey.points()
             * (self.blocks.vocabulary.classes.len() * size_of::<f32>() + size_of::<u16>());
         let resident = tile + lists + votes;
         Footprint { opening: resident, resident, beginning: resident, filling: 0 }
@@ -112,7 +111,10 @@ impl Source for Cover {
     fn open(&mut self, _: &Plan) -> Result<()> {
         self.survey.warn();
         let (tile, mut centres) = (self.survey.load()?, BTreeSet::new());
-        for cell in &tile.cells {
+        for (index, cell) in tile.cells.iter().enumerate() {
+            if !tile.owns(&tile.points[tile.points_of(index).start]) {
+                continue;
+            }
             let [y, x] = cell.place.map(|place| place.div_euclid(STEP) * STEP);
             centres.extend([[y, x], [y, x + STEP], [y + STEP, x], [y + STEP, x + STEP]]);
         }

@@ -8,9 +8,9 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::accuracy::{self, Accuracy};
+use super::classifier::Classifier;
 use super::infer::Evaluator;
 use super::scene::{self, POSES_FILE, Recalls};
-use super::segment::Classifier;
 use crate::cloud::{NO_CLASS, Tile, TileSurvey};
 use crate::data::{Blocks, Preparation, check_labelled, listing_bytes};
 use crate::error::{Error, Result};

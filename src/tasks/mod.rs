@@ -3,6 +3,7 @@
 pub(crate) mod accuracy;
 pub(crate) mod bench;
 mod bits;
+mod classifier;
 pub(crate) mod describe;
 pub(crate) mod evaluate;
 pub(crate) mod export;

@@ -1,35 +1,36 @@
-//! `leanburn segment`: a class for every point of a tile.
+//! `leanburn segment`: copies of tiles with a class for every point.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde::Serialize;
 
-use crate::cloud::{Tile, TileSurvey};
-use crate::data::{Batch, Blocks, Cover, Preparation, Source};
+use super::classifier::Classifier;
+use crate::cloud::{NO_CLASS, Tile, TileSurvey, add_margins};
+use crate::data::{Blocks, DataConfig, Preparation, listing_bytes};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::scan::{Facts, ScanFile};
 use crate::formats::{BUFFER_BYTES, has_extension};
-use crate::models::state::values;
-use crate::models::{Part, Work, most_likely};
 use crate::render::picture::{Frame, Panels, TopView, class_legend};
 use crate::render::plot::Figure;
-use crate::schedule::plan::{Plan, Strategy};
-use crate::schedule::planner::Job;
-use crate::size::{Bytes, counted};
 use crate::system::process;
-use crate::train::{Progress, RunConfig, Workload};
+use crate::train::{Progress, RunConfig};
 
 /// The longer side of the picture, at most.
 const SIDE: usize = 1000;
 
-#[derive(Serialize)]
+/// Over all tiles.
+#[derive(Default, Serialize)]
 pub(crate) struct Segmented {
+    pub(crate) tiles: usize,
     pub(crate) points: usize,
     /// The points of each class.
     pub(crate) classes: BTreeMap<i16, usize>,
+    /// Those among `points` whose class was spared by `--keep`.
+    pub(crate) kept_points: usize,
     /// Points that keep their classes, and are not among `points`.
     pub(crate) withheld_points: usize,
     pub(crate) noise_points: usize,
@@ -42,84 +43,6 @@ pub(crate) struct Segmented {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(serialize_with = "crate::system::paths::lossy")]
     pub(crate) png: Option<PathBuf>,
-}
-
-/// Classifies tiles, one after another.
-pub(super) struct Classifier<'a> {
-    config: &'a RunConfig,
-    blocks: &'a Blocks,
-    pub(super) plan: Plan,
-}
-
-impl<'a> Classifier<'a> {
-    /// With one plan that fits all these tiles. `spare` is what the caller will hold meanwhile.
-    pub(super) fn plan(
-        config: &'a RunConfig,
-        blocks: &'a Blocks,
-        surveys: &[TileSurvey],
-        spare: usize,
-    ) -> Result<Self> {
-        surveys.iter().try_for_each(|survey| blocks.check_features(survey))?;
-        if surveys.iter().any(|survey| survey.facts.is_las()) && blocks.vocabulary.classes.contains(&0) {
-            log::warn!(
-                "this model has a class 0, so it was not trained on LAS, and its codes mean other things there"
-            );
-        }
-        let (covers, lean) = (
-            surveys.iter().map(|survey| Cover::new(blocks, survey.clone())),
-            Plan::lean(Strategy::Fused, 1, 1),
-        );
-        let largest = covers.max_by_key(|cover| cover.footprint(&lean).resident).expect("there is a tile");
-        let workload = Workload::new(config, &largest, Work::Infer(Part::Whole)).holding(spare);
-        let plan = config.request().plan(&workload)?;
-        log::info!("plan: {plan}; predicted peak {}", Bytes(workload.peak_bytes(&plan)));
-        Ok(Self { config, blocks, plan })
-    }
-
-    /// Hands `take` the tile, and for each of its points the place of its class in `model.classes`. Call it
-    /// on the plan's threads.
-    pub(super) fn run<T>(
-        &self,
-        survey: TileSurvey,
-        progress: &mut dyn Progress,
-        take: impl FnOnce(&Tile, Vec<u16>) -> T,
-    ) -> Result<T> {
-        let (Self { config, blocks, plan }, path) = (self, survey.file.path.clone());
-        log::info!("{}: {}", path.display(), counted(survey.facts.points, "point"));
-        let (classes, mut cover) = (blocks.vocabulary.classes.len(), Cover::new(blocks, survey));
-        let model = config.model.build(config.seed, Part::Whole, &config.device())?;
-        let samples = cover.open(plan).and_then(|()| cover.begin(1))?;
-        let mut batch = Batch::begun(&cover, samples, 1, plan, &config.device());
-        let mut votes = vec![0.0; cover.tile().points.len() * classes];
-        progress.start(samples, "block");
-        for chunk in batch.split.chunks() {
-            let logits = values(model.infer(Part::Whole, &mut batch, chunk.clone(), plan.strategy)?);
-            if !logits.iter().all(|logit| logit.is_finite()) {
-                return Err(super::overflow(&path));
-            }
-            for (sample, logits) in chunk.clone().zip(logits.chunks(logits.len() / chunk.len())) {
-                cover.for_each_point(sample, |slot, point, weight| {
-                    vote(
-                        &logits[slot * classes..][..classes],
-                        weight,
-                        &mut votes[point * classes..][..classes],
-                    );
-                });
-            }
-            progress.advance(chunk.end, "");
-        }
-        let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
-        drop(votes);
-        Ok(take(cover.tile(), labels))
-    }
-}
-
-/// Adds the softmax of `logits`, times `weight`.
-fn vote(logits: &[f32], weight: f32, votes: &mut [f32]) {
-    let highest = logits[most_likely(logits)];
-    let odds = logits.iter().map(|logit| (logit - highest).exp());
-    let scale = weight / odds.clone().sum::<f32>();
-    votes.iter_mut().zip(odds).for_each(|(vote, odds)| *vote += scale * odds);
 }
 
 pub(super) fn check_picture(png: &Path) -> Result<()> {
@@ -140,11 +63,17 @@ fn blocks_of(config: &RunConfig) -> Result<&Blocks> {
     }
 }
 
-/// Each point's class, from the place of that among the `codes`.
-fn in_file_order(tile: &Tile, labels: &[u16], codes: &[i16]) -> Vec<i16> {
-    let mut classes = vec![0; labels.len()];
-    for (point, &label) in tile.points.iter().zip(labels) {
-        classes[point.index as usize] = codes[usize::from(label)];
+/// The class of each of the tile's own points, from the place of that among the `codes`, or else what `kept` makes of
+/// its old class.
+fn in_file_order(
+    tile: &Tile,
+    labels: &[u16],
+    codes: &[i16],
+    mut kept: impl FnMut(i16) -> Option<i16>,
+) -> Vec<i16> {
+    let mut classes = vec![0; tile.own_points];
+    for (point, &label) in tile.points.iter().zip(labels).filter(|(point, _)| tile.owns(point)) {
+        classes[point.index as usize] = kept(point.class).unwrap_or(codes[usize::from(label)]);
     }
     classes
 }
@@ -155,70 +84,170 @@ pub(crate) fn in_memory(config: &RunConfig, scan: &Path) -> Result<(Vec<i16>, Fa
     let survey = blocks.survey(ScanFile::at(scan))?;
     let (facts, classifier) =
         (survey.facts.clone(), Classifier::plan(config, blocks, std::slice::from_ref(&survey), 0)?);
-    let take = |tile: &Tile, labels: Vec<u16>| in_file_order(tile, &labels, &blocks.vocabulary.classes);
+    let take =
+        |tile: &Tile, labels: Vec<u16>| in_file_order(tile, &labels, &blocks.vocabulary.classes, |_| None);
     Ok((classifier.plan.run(|| classifier.run(survey, &mut (), take))?, facts))
 }
 
-pub(crate) fn segment(
-    config: &RunConfig,
-    scan: &Path,
-    out: &Path,
-    png: Option<&Path>,
-    progress: &mut dyn Progress,
-) -> Result<Segmented> {
-    let (start, blocks) = (Instant::now(), blocks_of(config)?);
-    png.map_or(Ok(()), check_picture)?;
-    let (file, codes) = (ScanFile::at(scan), &blocks.vocabulary.classes);
-    let survey = blocks.survey(file.clone())?;
-    let facts = survey.facts.clone();
-    let (mut copy, picture) = (facts.create_copy(out, codes)?, png.map(AtomicFile::create).transpose()?);
-    let frame = Frame { panels: [1, 1], raster: [1, 1], side: SIDE, legend_entries: codes.len() };
-    let drawing = frame.bytes() + facts.points.min(SIDE * SIDE) * (TopView::PIXEL_BYTES + Frame::PIXEL_BYTES);
-    let compressing = if has_extension(out, "laz") { facts.compressing_bytes } else { 0 };
-    let writing = 2 * BUFFER_BYTES + facts.converting_bytes() + compressing;
-    let spare = writing + if png.is_some() { drawing } else { 0 };
-    let classifier = Classifier::plan(config, blocks, std::slice::from_ref(&survey), spare)?;
-
-    let (classes, drawn) = classifier.plan.run(|| {
-        classifier.run(survey, progress, |tile, labels| {
-            let classes = in_file_order(tile, &labels, codes);
-            (classes, png.map(|_| from_above(scan, tile, &labels, codes, facts.is_las()).to_png()))
-        })
-    })?;
-    let drawn = drawn.transpose()?;
-    file.relabel(&classes, &mut copy).and_then(|()| copy.commit())?;
-    picture.into_iter().zip(drawn).try_for_each(|(file, bytes)| file.finish_with(bytes))?;
-    let mut counts: BTreeMap<_, _> = codes.iter().map(|&code| (code, 0)).collect();
-    classes.iter().for_each(|&class| *counts.entry(class).or_insert(0) += 1);
-    Ok(Segmented {
-        points: classes.len(),
-        classes: counts,
-        withheld_points: facts.withheld,
-        noise_points: facts.noise.iter().sum(),
-        is_las: facts.is_las(),
-        seconds: start.elapsed().as_secs_f64(),
-        peak_rss_bytes: process::peak_rss(),
-        out: out.into(),
-        png: png.map(Into::into),
-    })
+/// A scan and what is made of it. If the scan is a folder, so are the others.
+#[derive(Clone)]
+pub(crate) struct Paths {
+    pub(crate) scan: PathBuf,
+    pub(crate) out: PathBuf,
+    pub(crate) png: Option<PathBuf>,
 }
 
-/// North is up, and a pixel holds about four points.
-fn from_above(scan: &Path, tile: &Tile, labels: &[u16], codes: &[i16], is_las: bool) -> Panels {
+impl Paths {
+    /// Those of each tile of a folder, by name; or else these.
+    fn of_tiles(&self, config: &RunConfig) -> Result<Vec<Self>> {
+        if !self.scan.is_dir() {
+            return self.png.as_deref().map_or(Ok(()), check_picture).map(|()| vec![self.clone()]);
+        }
+        let is_file = |path: &&PathBuf| {
+            path.is_file() || ["las", "laz", "ply", "png"].iter().any(|ending| has_extension(path, ending))
+        };
+        if let Some(file) = self.png.iter().chain([&self.out]).find(is_file) {
+            return Err(Error::file(
+                file,
+                "each tile of a folder gets a file of its own; name a folder for them",
+            ));
+        }
+        let listed =
+            DataConfig { path: Some(vec![self.scan.clone()]), ..config.data.clone() }.scan_files()?;
+        let of_tile = |file: ScanFile| {
+            let scan = file.path;
+            let name = Path::new(scan.file_name().unwrap_or_default());
+            let keeps_format = ["las", "laz", "ply"].iter().any(|ending| has_extension(name, ending));
+            let out = self.out.join(if keeps_format { name.into() } else { name.with_extension("ply") });
+            let png = self.png.as_ref().map(|folder| folder.join(name.with_extension("png")));
+            Self { scan, out, png }
+        };
+        Ok(listed
+            .ok_or_else(|| Error::file(&self.scan, "expected scans, found arrays of another shape"))?
+            .map(of_tile)
+            .collect())
+    }
+
+    /// What writing the copy and the picture holds.
+    fn writing_bytes(&self, facts: &Facts, classes: usize) -> usize {
+        let frame = Frame { panels: [1, 1], raster: [1, 1], side: SIDE, legend_entries: classes };
+        let drawing =
+            frame.bytes() + facts.points.min(SIDE * SIDE) * (TopView::PIXEL_BYTES + Frame::PIXEL_BYTES);
+        let compressing = if has_extension(&self.out, "laz") { facts.compressing_bytes } else { 0 };
+        2 * BUFFER_BYTES
+            + facts.converting_bytes()
+            + compressing
+            + if self.png.is_some() { drawing } else { 0 }
+    }
+
+    fn create(&self, facts: &Facts, codes: &[i16]) -> Result<(AtomicFile, Option<AtomicFile>)> {
+        Ok((facts.create_copy(&self.out, codes)?, self.png.as_deref().map(AtomicFile::create).transpose()?))
+    }
+}
+
+pub(crate) struct Segmentation {
+    named: Paths,
+    pub(crate) tiles: Vec<Paths>,
+    /// The classes that points keep.
+    keep: Vec<RangeInclusive<i16>>,
+}
+
+impl Segmentation {
+    pub(crate) fn new(config: &RunConfig, named: Paths, keep: Vec<RangeInclusive<i16>>) -> Result<Self> {
+        blocks_of(config)?;
+        Ok(Self { tiles: named.of_tiles(config)?, named, keep })
+    }
+
+    /// Every tile is read and checked before the first is classified.
+    pub(crate) fn run(&self, config: &RunConfig, progress: &mut dyn Progress) -> Result<Segmented> {
+        let (start, blocks) = (Instant::now(), blocks_of(config)?);
+        let (codes, mut surveys) = (&blocks.vocabulary.classes, Vec::with_capacity(self.tiles.len()));
+        let (mut writing, mut listing) = (0, 0);
+        for paths in &self.tiles {
+            let survey = blocks.survey(ScanFile::at(&paths.scan))?;
+            paths.create(&survey.facts, codes)?;
+            writing = writing.max(paths.writing_bytes(&survey.facts, codes.len()));
+            listing += listing_bytes::<TileSurvey>(&paths.scan)
+                + listing_bytes::<Paths>(&paths.out)
+                + survey.own_bytes();
+            surveys.push(survey);
+        }
+        add_margins(&mut surveys)?;
+        let classifier = Classifier::plan(config, blocks, &surveys, writing + listing)?;
+        let mut report = Segmented {
+            tiles: surveys.len(),
+            classes: codes.iter().map(|&code| (code, 0)).collect(),
+            is_las: surveys.iter().all(|survey| survey.facts.is_las()),
+            out: self.named.out.clone(),
+            png: self.named.png.clone(),
+            ..Segmented::default()
+        };
+        classifier.plan.run(|| {
+            for (paths, survey) in self.tiles.iter().zip(surveys) {
+                self.write_tile(&classifier, codes, (paths, survey), progress, &mut report)?;
+            }
+            Ok(())
+        })?;
+        Ok(Segmented {
+            seconds: start.elapsed().as_secs_f64(),
+            peak_rss_bytes: process::peak_rss(),
+            ..report
+        })
+    }
+
+    /// Classifies one tile, writes its files, and adds its counts to the `report`.
+    fn write_tile(
+        &self,
+        classifier: &Classifier,
+        codes: &[i16],
+        (paths, survey): (&Paths, TileSurvey),
+        progress: &mut dyn Progress,
+        report: &mut Segmented,
+    ) -> Result<()> {
+        let (file, facts) = (survey.file.clone(), survey.facts.clone());
+        let (mut copy, picture) = paths.create(&facts, codes)?;
+        let kept = |class: i16| {
+            // LAS writes no class as 0.
+            let code = if facts.is_las() && class == NO_CLASS { 0 } else { class };
+            let is_kept = self.keep.iter().any(|codes| codes.contains(&code));
+            report.kept_points += usize::from(is_kept);
+            is_kept.then_some(code)
+        };
+        let (classes, drawn) = classifier.run(survey, progress, |tile, labels| {
+            let classes = in_file_order(tile, &labels, codes, kept);
+            let drawn = picture
+                .is_some()
+                .then(|| from_above(&paths.scan, tile, &classes, codes, facts.is_las()).to_png());
+            (classes, drawn)
+        })?;
+        let drawn = drawn.transpose()?;
+        file.relabel(&classes, &mut copy).and_then(|()| copy.commit())?;
+        picture.into_iter().zip(drawn).try_for_each(|(file, bytes)| file.finish_with(bytes))?;
+        classes.iter().for_each(|&class| *report.classes.entry(class).or_insert(0) += 1);
+        report.points += classes.len();
+        report.withheld_points += facts.withheld;
+        report.noise_points += facts.noise.iter().sum::<usize>();
+        Ok(())
+    }
+}
+
+/// North is up, and a pixel holds about four points. `classes` are in the file's order, and those not in `codes` are grey.
+fn from_above(scan: &Path, tile: &Tile, classes: &[i16], codes: &[i16], is_las: bool) -> Panels {
+    let own = || tile.points.iter().filter(|point| tile.owns(point));
     let extreme = |pick: fn(f64, f64) -> f64| {
-        [0, 1].map(|axis| tile.points.iter().map(|point| point.place()[axis]).fold(f64::NAN, pick))
+        [0, 1].map(|axis| own().map(|point| point.place()[axis]).fold(f64::NAN, pick))
     };
     let (low, high) = (extreme(f64::min), extreme(f64::max));
     let extent = [0, 1].map(|axis| (high[axis] - low[axis]).max(1.0));
-    let pixel = (4.0 * extent[0] * extent[1] / labels.len() as f64)
+    let pixel = (4.0 * extent[0] * extent[1] / classes.len() as f64)
         .sqrt()
         .max(extent[0].max(extent[1]) / SIDE as f64);
     let mut view = TopView::new(extent.map(|extent| ((extent / pixel) as usize).max(1)));
-    for (point, &label) in tile.points.iter().zip(labels) {
+    for point in own() {
         view.add(
             [0, 1].map(|axis| (point.place()[axis] - low[axis]) / extent[axis]),
             point.height,
-            Some(label.into()),
+            codes.iter().position(|&code| code == classes[point.index as usize]),
         );
     }
     let (legend, name) =

@@ -137,3 +137,66 @@ fn units_withheld_points_and_noise_change_no_score() {
     let strays = 375 + 30 * POINTS..;
     assert!(sandbox.read("out.las")[strays.clone()] == sandbox.read("noisy.las")[strays]);
 }
+
+/// The header of a [`tile`] with those of its lines that `is_in` a part, by x and y.
+fn part(tile: &str, is_in: impl Fn(f64, f64) -> bool) -> String {
+    let (header, body) = tile.split_once("end_header\n").unwrap();
+    let is_in = |line: &&str| {
+        let mut axes = line.split(' ').map(|axis| axis.parse().unwrap());
+        is_in(axes.next().unwrap(), axes.next().unwrap())
+    };
+    let lines: Vec<_> = body.lines().filter(is_in).collect();
+    format!("{}end_header\n{}\n", header.replace("4000", &lines.len().to_string()), lines.join("\n"))
+}
+
+#[test]
+fn a_folder_of_tiles_is_classified_with_the_ground_of_their_neighbours_and_kept_classes_stay() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.ply", tile(0, [0.0; 2], |_, label| label));
+    sandbox
+        .run(&format!("train {SMALL} --set data.path=train.ply --set train.steps=150 --set train.out=run"));
+    // One tile is all roof, so by itself it is level ground. Four others lie around it.
+    let whole = tile(1, [0.0; 2], |index, _| if index % 100 == 0 { 17 } else { 1 });
+    let name = |x: f64, y: f64| match (x, y) {
+        (..3.0, _) => "west",
+        (9.0.., _) => "east",
+        (_, ..3.0) => "south",
+        (_, 15.0..) => "north",
+        _ => "roof",
+    };
+    for tile in ["west", "east", "south", "north", "roof"] {
+        sandbox.write(&format!("tiles/{tile}.ply"), part(&whole, |x, y| name(x, y) == tile));
+    }
+    let share = |path: &str, class: &str| {
+        let text = sandbox.text(path);
+        let labels: Vec<_> = text
+            .split_once("end_header\n")
+            .unwrap()
+            .1
+            .lines()
+            .map(|line| line.split(' ').nth(3).unwrap())
+            .collect();
+        labels.iter().filter(|label| **label == class).count() as f64 / labels.len() as f64
+    };
+    sandbox.run("segment run tiles/roof.ply --out alone.ply");
+    assert!(share("alone.ply", "6") < 0.1 && share("alone.ply", "17") == 0.0);
+
+    let line = "segment run tiles --out classified --png pictures --keep 9,16-18";
+    let report = sandbox.run(line);
+    assert_eq!(
+        [&report["tiles"], &report["points"], &report["kept_points"], &report["classes"]["17"]],
+        [5, POINTS, 40, 40]
+    );
+    assert!(share("classified/roof.ply", "6") > 0.9 && share("classified/west.ply", "2") > 0.9, "{report}");
+    assert_eq!(share("classified/east.ply", "17"), share("tiles/east.ply", "17"));
+    assert_eq!(sandbox.path("pictures").read_dir().unwrap().count(), 5);
+    #[cfg(target_os = "linux")]
+    crate::memory::within_smallest_budget(&sandbox, line);
+
+    sandbox.refused("segment run tiles --out tiles", &["also an input"]);
+    sandbox.refused("segment run tiles --out one.ply", &["one.ply", "name a folder"]);
+    sandbox.refused("segment run tiles --out classified --keep 9-2", &["--keep", "64-67"]);
+    sandbox.write("tiles/zz.ply", "ply\n");
+    sandbox.refused("segment run tiles --out never", &["zz.ply"]);
+    assert!(!sandbox.path("never/east.ply").exists());
+}
