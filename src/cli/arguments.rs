@@ -173,6 +173,9 @@ pub(super) enum Command {
         /// Files or folders
         #[arg(long, value_name = "PATH", required = true, num_args = 1..)]
         data: Vec<PathBuf>,
+        /// The folder with a 3DMatch scene's gt.log and gt.info [default: the scene's own]
+        #[arg(long, value_name = "FOLDER")]
+        pairs: Option<PathBuf>,
         #[command(flatten)]
         keypoints: Keypoints,
     },
@@ -205,6 +208,29 @@ pub(super) enum Command {
         #[arg(long, value_name = "ALIGNED")]
         out: Option<PathBuf>,
         /// Draw both scans before and after
+        #[arg(long, value_name = "FILE.png")]
+        png: Option<PathBuf>,
+        #[command(flatten)]
+        keypoints: Keypoints,
+    },
+    /// Align many scans, and write them as one, with their poses and a picture
+    #[command(
+        after_help = "Example: leanburn merge scans/ --model runs/descriptors --out merged.laz",
+        mut_arg("model", |model| model.long("model"))
+    )]
+    Merge {
+        /// Scans, or folders of them. The first that finds a place stays where it is
+        #[arg(required = true, value_name = "SCAN")]
+        scans: Vec<PathBuf>,
+        #[command(flatten)]
+        model: ModelArguments,
+        /// Where to write the merged scan, as .ply, .pcd, .las, .laz, .xyz, .txt, .csv or .tsv
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Where to write the poses [default: as --out, ending in .poses.json]
+        #[arg(long, value_name = "FILE.json")]
+        poses: Option<PathBuf>,
+        /// Where to draw the scans [default: as --out, ending in .png]
         #[arg(long, value_name = "FILE.png")]
         png: Option<PathBuf>,
         #[command(flatten)]

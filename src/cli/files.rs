@@ -32,8 +32,10 @@ impl Files {
             Command::Register { model, source, target, out, png, .. } => {
                 model.files().reading([source, target]).writing(out).writing(png)
             }
-            // Its outputs are known once its folders have been listed.
-            Command::Describe { model, scans, .. } => model.files().reading(scans),
+            // Their outputs are added when the command runs.
+            Command::Describe { model, scans, .. } | Command::Merge { model, scans, .. } => {
+                model.files().reading(scans)
+            }
             Command::Patches { scan, out, config, .. } => none.reading([scan]).reading(config).writing([out]),
             Command::Max(arguments) => arguments.files(),
             Command::WindowCount(arguments) => arguments.files(),

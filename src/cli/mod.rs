@@ -29,8 +29,8 @@ use crate::system::device;
 use crate::system::ranks;
 use crate::system::{budget, limits, signals};
 use crate::tasks::{
-    bench, describe, evaluate, export, infer, info, init, patches, register, sample, segment, segment_volume,
-    summary,
+    bench, describe, evaluate, export, infer, info, init, merge, patches, register, sample, segment,
+    segment_volume, summary,
 };
 use crate::train::{Launch, RunConfig, schema};
 
@@ -221,10 +221,11 @@ fn execute(command: Command) -> Result<Option<Reply>> {
                 text::array,
             )
         }
-        Command::Evaluate { model, data, keypoints } => Reply::new(
+        Command::Evaluate { model, data, pairs, keypoints } => Reply::new(
             evaluate::evaluate(
                 files.admit(model.read_for(&data)?)?,
                 data,
+                pairs.as_deref(),
                 keypoints.count,
                 &mut console::Bar::default(),
             )?,
@@ -245,6 +246,15 @@ fn execute(command: Command) -> Result<Option<Reply>> {
             Reply::new(
                 task.run(&files.admit(model.read_for(&task.scans)?)?, &mut console::Bar::default())?,
                 scans::registered,
+            )
+        }
+        Command::Merge { model, scans, out, poses, png, keypoints } => {
+            let outputs = merge::Outputs::new(out, poses, png);
+            let config =
+                files.writing([&outputs.out, &outputs.poses, &outputs.png]).admit(model.read_for(&scans)?)?;
+            Reply::new(
+                merge::merge(&config, &outputs, keypoints.count, &mut console::Bar::default())?,
+                scans::merged,
             )
         }
         Command::Info { file } => Reply::new(info::info(&file)?, scans::info),

@@ -6,6 +6,7 @@ use crate::render::table::table;
 use crate::size::{counted, grouped};
 use crate::tasks::describe::Described;
 use crate::tasks::info::{Array, Info, Scan};
+use crate::tasks::merge::{Merged, Outputs};
 use crate::tasks::register::Registered;
 
 pub(super) fn described(report: &Described) -> String {
@@ -30,6 +31,23 @@ pub(super) fn registered(report: &Registered) -> String {
         report.matches,
         100.0 * report.agreement.overlap,
         short(report.agreement.rmse),
+        short(report.seconds),
+        peak(report.peak_rss_bytes)
+    )
+}
+
+pub(super) fn merged(report: &Merged) -> String {
+    let Outputs { out, poses, png } = &report.outputs;
+    format!(
+        "{} of {} found a place; {} of the {} that align agree with it\nwrote {} to {}, their poses to {} and a picture to {}\ntook {} s; peak RSS {}",
+        report.placed.transforms.iter().flatten().count(),
+        counted(report.placed.scans.len(), "scan"),
+        report.agreeing_pairs,
+        counted(report.aligned_pairs, "pair"),
+        counted(report.points, "point"),
+        out.display(),
+        poses.display(),
+        png.display(),
         short(report.seconds),
         peak(report.peak_rss_bytes)
     )

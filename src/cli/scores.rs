@@ -46,11 +46,17 @@ pub(super) fn evaluation(report: &Evaluation) -> String {
     let score = match &report.score {
         Score::Loss { loss, samples } => format!("loss {} on {}", short(*loss), counted(*samples, "sample")),
         Score::Scene(found) => format!(
-            "on {}: match recall {:.3}, inlier ratio {:.3}, registration recall {:.3}",
+            "on {}: match recall {:.3}, inlier ratio {:.3}, registration recall {:.3}{}",
             counted(found.pairs, "pair"),
             found.recall,
             found.inlier_ratio,
-            found.registration_recall
+            found.registration_recall,
+            found.benchmark.as_ref().map_or(String::new(), |found| format!(
+                "\non {} of the benchmark: register recalls {:.3}, and gives {}",
+                counted(found.benchmark_pairs, "pair"),
+                found.benchmark_recall,
+                counted(found.wrong_poses, "wrong pose")
+            ))
         ),
         Score::Classes(found) => overlaps(found),
         Score::Accuracy(found) => accuracy(found),

@@ -1,9 +1,9 @@
-//! The motion between two scans: RANSAC on matched keypoints, then point-to-plane ICP.
+//! Poses from matched keypoints: least squares, and RANSAC, which can also find a scale.
 
-use nalgebra::{Matrix3, Rotation3, SMatrix, SVector, Similarity3, Translation3};
+use nalgebra::{Matrix3, Rotation3, Similarity3};
 use rayon::prelude::*;
 
-use super::{Cloud, Vector};
+use super::Vector;
 use crate::random::Key;
 
 /// Its scale is 1 unless it was found with [`Freedom::Scaled`].
@@ -13,8 +13,6 @@ pub(crate) type Match = [Vector; 2];
 
 const TRIALS: usize = 400_000;
 const TRIALS_AT_ONCE: usize = 10_000;
-/// Of the source.
-const ICP_POINTS: usize = 20_000;
 /// Descriptors match only between scans of much the same scale, and a scan that shrinks far lies on anything.
 const SCALES: std::ops::RangeInclusive<f64> = 0.5..=2.0;
 
@@ -32,11 +30,6 @@ impl Freedom {
     }
 }
 
-/// The peak of [`refine`], or of [`agreement`], for a source of so many points.
-pub(crate) fn icp_bytes(points: usize) -> usize {
-    points.min(ICP_POINTS) * 128
-}
-
 pub(crate) fn moved(pose: &Pose, point: Vector) -> Vector {
     pose.isometry.rotation * (point * pose.scaling()) + pose.isometry.translation.vector
 }
@@ -51,14 +44,25 @@ pub(crate) fn inliers<'a>(
     })
 }
 
-/// Kabsch's least squares.
-fn fit<'a>(matches: impl Iterator<Item = &'a Match> + Clone, freedom: Freedom) -> Option<Pose> {
-    let count = Some(matches.clone().count()).filter(|&count| count >= 3)? as f64;
-    let [from, to] = [0, 1].map(|side| matches.clone().map(|pair| pair[side]).sum::<Vector>() / count);
-    let spread = |side: usize, centre: Vector| matches.clone().map(|pair| (pair[side] - centre).norm()).sum();
+/// Kabsch's least squares, for at least three matches.
+pub(super) fn fit<'a>(matches: impl Iterator<Item = &'a Match> + Clone, freedom: Freedom) -> Option<Pose> {
+    weighted_fit(matches.map(|pair| (*pair, 1.0)), freedom)
+}
+
+pub(super) fn weighted_fit(
+    matches: impl Iterator<Item = (Match, f64)> + Clone,
+    freedom: Freedom,
+) -> Option<Pose> {
+    matches.clone().nth(2)?;
+    let total: f64 = matches.clone().map(|(_, weight)| weight).sum();
+    let [from, to] =
+        [0, 1].map(|side| matches.clone().map(|(pair, weight)| pair[side] * weight).sum::<Vector>() / total);
+    let spread = |side: usize, centre: Vector| {
+        matches.clone().map(|(pair, weight)| (pair[side] - centre).norm() * weight).sum()
+    };
     let scale = freedom.scale(spread(0, from), spread(1, to))?;
     let covariance: Matrix3<f64> =
-        matches.map(|[source, target]| (target - to) * (source - from).transpose()).sum();
+        matches.map(|([source, target], weight)| (target - to) * (source - from).transpose() * weight).sum();
     let svd = covariance.try_svd(true, true, f64::EPSILON, 100)?;
     let (u, v) = (svd.u?, svd.v_t?);
     let rotation = Rotation3::from_matrix_unchecked(
@@ -96,85 +100,6 @@ pub(crate) fn ransac(matches: &[Match], tolerance: f64, key: Key, freedom: Freed
         }
     }
     (0..3).try_fold(best?.2, |pose, _| fit(inliers(&pose, matches, tolerance), freedom))
-}
-
-/// Source points under `pose`, each with its offset from the nearest target point within `reach`, and that one's normal.
-fn pairs(source: &Cloud, target: &Cloud, pose: &Pose, reach: f64) -> Vec<Option<[Vector; 3]>> {
-    let pair = |node: &super::Node| {
-        let point = moved(pose, node.position);
-        target
-            .tree
-            .closest(point, reach)
-            .map(|place| [point, point - target.position(place), target.normal(place)])
-    };
-    source.tree.nodes().par_iter().step_by(source.points().div_ceil(ICP_POINTS)).map(pair).collect()
-}
-
-/// Pairs are sought within `reach` at first, and within half of it at the end.
-pub(crate) fn refine(source: &Cloud, target: &Cloud, mut pose: Pose, reach: f64, freedom: Freedom) -> Pose {
-    for round in 0..45 {
-        let reach = reach * [1.0, 0.7, 0.5][round / 15];
-        let pairs = pairs(source, target, &pose, reach);
-        let Some([pivot, ..]) = pairs.iter().flatten().next() else { break };
-        // The unknowns are a turn, a shift, and the logarithm of a scale.
-        let (mut normal_matrix, mut slope) = (SMatrix::<f64, 7, 7>::zeros(), SVector::<f64, 7>::zeros());
-        for [point, gap, normal] in pairs.iter().flatten() {
-            // In units of the reach, so that turning and shifting weigh alike at any scale.
-            let (arm, error) = ((point - pivot) / reach, gap.dot(normal) / reach);
-            let growing = if freedom == Freedom::Scaled { arm.dot(normal) } else { 0.0 };
-            let (row, weight) = (
-                SVector::<f64, 7>::from_iterator(
-                    arm.cross(normal).iter().chain(normal).copied().chain([growing]),
-                ),
-                (1.0 + 16.0 * error * error).powi(-2),
-            );
-            normal_matrix += row * row.transpose() * weight;
-            slope -= row * error * weight;
-        }
-        // What the surfaces leave free stays as the keypoints put it.
-        let Some(step) = (normal_matrix + SMatrix::<f64, 7, 7>::identity())
-            .cholesky()
-            .map(|factors| factors.solve(&slope))
-        else {
-            break;
-        };
-        let growth = step[6].clamp(-0.01, 0.01).exp();
-        let turn = Pose::new(step.fixed_rows::<3>(3) * reach, step.fixed_rows::<3>(0).into(), growth);
-        pose = Translation3::from(*pivot) * turn * Translation3::from(-pivot) * pose;
-    }
-    pose
-}
-
-/// How well two surfaces lie on each other.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub(crate) struct Agreement {
-    /// The share of the source that lies within half the reach of the target.
-    pub(crate) overlap: f64,
-    /// Of those points, from the target's surface.
-    pub(crate) rmse: f64,
-    /// Of the points that lie within twice the reach and over the target's surface, the share that lies on it.
-    pub(crate) crispness: f64,
-    /// The least share of the overlap's normals along any direction: 0 where the scans could slide, up to a third.
-    pub(crate) grip: f64,
-}
-
-pub(crate) fn agreement(source: &Cloud, target: &Cloud, pose: &Pose, reach: f64) -> Agreement {
-    let pairs = pairs(source, target, pose, 2.0 * reach);
-    let near = pairs.iter().flatten().filter(|[_, gap, _]| gap.norm() < reach / 2.0);
-    let heights = pairs
-        .iter()
-        .flatten()
-        .filter(|[_, gap, normal]| gap.cross(normal).norm() < reach / 2.0)
-        .map(|[_, gap, normal]| gap.dot(normal).abs());
-    let count = near.clone().count().max(1) as f64;
-    let normals: Matrix3<f64> = near.clone().map(|[.., normal]| normal * normal.transpose()).sum();
-    Agreement {
-        overlap: near.clone().count() as f64 / pairs.len() as f64,
-        rmse: (near.map(|[_, gap, normal]| gap.dot(normal).powi(2)).sum::<f64>() / count).sqrt(),
-        crispness: heights.clone().filter(|&height| height < reach / 4.0).count() as f64
-            / heights.count().max(1) as f64,
-        grip: normals.symmetric_eigenvalues().min() / count,
-    }
 }
 
 #[cfg(test)]

@@ -4,10 +4,13 @@
 //! tie, so a scan gives the same patches wherever on Earth it lies.
 
 pub(crate) mod align;
+pub(crate) mod consensus;
 mod ground;
+pub(crate) mod icp;
 mod margin;
 mod normals;
 mod patch;
+pub(crate) mod pose_graph;
 mod spacing;
 mod survey;
 #[cfg(test)]
@@ -16,6 +19,8 @@ mod thin;
 mod tile;
 mod tree;
 mod view;
+
+use std::io::{self, Read, Write};
 
 pub(crate) use ground::{GROUNDS, RASTER_BYTES, ground_bytes, grounds};
 pub(crate) use margin::add_margins;
@@ -94,6 +99,24 @@ impl Cloud {
         if centres.is_empty() {
             return Err(Error::file(&file.path, no_patches(geometry, survey, &mut gaps)));
         }
+        Ok(Self { tree, normals, centres })
+    }
+
+    /// As this process holds it, for [`read`](Self::read). It is no stored format.
+    pub(crate) fn write(&self, output: &mut impl Write) -> io::Result<()> {
+        output.write_all(bytemuck::cast_slice(&[self.points(), self.centres()]))?;
+        self.tree.write(output)?;
+        output.write_all(bytemuck::cast_slice(&self.normals))?;
+        output.write_all(bytemuck::cast_slice(&self.centres))
+    }
+
+    pub(crate) fn read(input: &mut impl Read) -> io::Result<Self> {
+        let mut counts = [0usize; 2];
+        input.read_exact(bytemuck::cast_slice_mut(&mut counts))?;
+        let tree = Tree::read(input, counts[0])?;
+        let (mut normals, mut centres) = (vec![[0.0f32; 3]; counts[0]], vec![0u32; counts[1]]);
+        input.read_exact(bytemuck::cast_slice_mut(&mut normals))?;
+        input.read_exact(bytemuck::cast_slice_mut(&mut centres))?;
         Ok(Self { tree, normals, centres })
     }
 

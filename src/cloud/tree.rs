@@ -1,6 +1,8 @@
 //! A k-d tree that is only an ordering of its points: no memory besides them, and any number of equal
 //! coordinates.
 
+use std::io::{self, Read, Write};
+
 use super::Vector;
 
 const LEAF: usize = 12;
@@ -23,6 +25,25 @@ impl Tree {
     pub(super) fn new(mut nodes: Vec<Node>) -> Self {
         split(&mut nodes);
         Self(nodes)
+    }
+
+    pub(super) fn write(&self, output: &mut impl Write) -> io::Result<()> {
+        for node in &self.0 {
+            output.write_all(bytemuck::cast_slice(node.position.as_slice()))?;
+            output.write_all(bytemuck::cast_slice(&[node.id, node.tag]))?;
+        }
+        Ok(())
+    }
+
+    /// So many nodes that [`write`](Self::write) wrote.
+    pub(super) fn read(input: &mut impl Read, count: usize) -> io::Result<Self> {
+        let (mut nodes, mut position, mut numbers) = (Vec::with_capacity(count), [0.0f64; 3], [0u32; 2]);
+        for _ in 0..count {
+            input.read_exact(bytemuck::cast_slice_mut(&mut position))?;
+            input.read_exact(bytemuck::cast_slice_mut(&mut numbers))?;
+            nodes.push(Node { position: position.into(), id: numbers[0], tag: numbers[1] });
+        }
+        Ok(Self(nodes))
     }
 
     pub(super) fn nodes(&self) -> &[Node] {

@@ -91,7 +91,6 @@ impl Scans {
         self.cloud().keypoint(Key::new(self.seed, Purpose::Keypoints).with(self.step), index)
     }
 
-    /// The current scan.
     pub(crate) fn into_cloud(mut self) -> Cloud {
         self.scans.swap_remove(self.current).cloud.expect("a scan was selected")
     }
@@ -111,7 +110,8 @@ impl Scans {
         Ok(self.cloud())
     }
 
-    fn cloud(&self) -> &Cloud {
+    /// The current scan.
+    pub(crate) fn cloud(&self) -> &Cloud {
         self.scans[self.current].cloud.as_ref().expect("a batch begins before it is filled")
     }
 

@@ -43,6 +43,20 @@ impl Size {
     }
 }
 
+/// A prepared scan, and the description of its first keypoints.
+pub(super) struct OpenScan {
+    scan: Scans,
+    /// The keypoints that it can have.
+    pub(super) most: usize,
+    pub(super) description: Description,
+}
+
+impl OpenScan {
+    pub(super) fn cloud(&self) -> &Cloud {
+        self.scan.cloud()
+    }
+}
+
 /// Describes scans, one after another.
 pub(super) struct Describer<'a> {
     config: &'a RunConfig,
@@ -104,16 +118,30 @@ impl<'a> Describer<'a> {
         Ok(Self { config, plan, width })
     }
 
-    /// Call it on the plan's threads. A scan with fewer points than keypoints gives all of them.
-    pub(super) fn run(&self, mut scan: Scans, progress: &mut dyn Progress) -> Result<(Description, Cloud)> {
-        let Self { config, plan, width } = self;
+    /// Prepares a scan, and describes none of it yet. Call this and the methods below on the plan's threads.
+    pub(super) fn open(&self, mut scan: Scans) -> Result<OpenScan> {
+        scan.open(&Plan { cached_files: 1, ..self.plan })?;
+        let most = scan.select(0, 1)?.centres().min(scan.batch());
+        let description = Description {
+            keypoints: Vec::with_capacity(most),
+            descriptors: Vec::with_capacity(most * self.width),
+        };
+        Ok(OpenScan { scan, most, description })
+    }
+
+    /// Goes on until at least `wanted` keypoints are described, or all that the scan has.
+    pub(super) fn extend(
+        &self,
+        open: &mut OpenScan,
+        wanted: usize,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
+        let (Self { config, plan, width }, OpenScan { scan, most, description }) = (self, open);
+        let (done, wanted) = (description.keypoints.len(), wanted.min(*most));
         let model = config.model.build(config.seed, Part::Encoder, &config.device())?;
-        scan.open(&Plan { cached_files: 1, ..*plan })?;
-        let count = scan.select(0, 1)?.centres().min(scan.batch());
-        let (mut batch, mut descriptors) =
-            (Batch::begun(&scan, count, 1, plan, &config.device()), Vec::with_capacity(count * width));
-        progress.start(count, "keypoint");
-        for chunk in batch.split.chunks() {
+        let mut batch = Batch::begun(&*scan, *most, 1, plan, &config.device());
+        progress.start(wanted, "keypoint");
+        for chunk in batch.split.chunks().filter(|chunk| (done..wanted).contains(&chunk.start)) {
             for codeword in
                 values(model.infer(Part::Encoder, &mut batch, chunk.clone(), plan.strategy)?).chunks(*width)
             {
@@ -123,12 +151,21 @@ impl<'a> Describer<'a> {
                         config.model.weights.as_deref().unwrap_or(Path::new("the scan")),
                     ));
                 }
-                descriptors.extend(codeword.iter().map(|value| value / length.max(f32::MIN_POSITIVE)));
+                description
+                    .descriptors
+                    .extend(codeword.iter().map(|value| value / length.max(f32::MIN_POSITIVE)));
             }
-            progress.advance(chunk.end, "");
+            progress.advance(chunk.end.min(wanted), "");
+            description.keypoints.extend(chunk.map(|index| scan.keypoint(index)));
         }
-        let keypoints = (0..count).map(|index| scan.keypoint(index)).collect();
-        Ok((Description { keypoints, descriptors }, scan.into_cloud()))
+        Ok(())
+    }
+
+    /// A scan with fewer points than keypoints gives all of them.
+    pub(super) fn run(&self, scan: Scans, progress: &mut dyn Progress) -> Result<(Description, Cloud)> {
+        let mut open = self.open(scan)?;
+        self.extend(&mut open, usize::MAX, progress)?;
+        Ok((open.description, open.scan.into_cloud()))
     }
 
     /// The keypoints of [`run`](Self::run) in the scan's stored coordinates, and their descriptors.

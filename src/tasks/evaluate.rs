@@ -56,16 +56,21 @@ pub(crate) struct Overlaps {
     pub(crate) is_las: bool,
 }
 
+/// `pairs` is the folder of a scene's true poses, if that is not the scene's own.
 pub(crate) fn evaluate(
     mut config: RunConfig,
     data: Vec<PathBuf>,
+    pairs: Option<&Path>,
     keypoints: usize,
     progress: &mut dyn Progress,
 ) -> Result<Evaluation> {
     let (start, first) = (Instant::now(), data[0].clone());
-    let scene = data.iter().find(|path| path.join(POSES_FILE).exists()).cloned();
+    let scene = data.iter().find(|path| pairs.is_some() || path.join(POSES_FILE).exists()).cloned();
     if let Some(scene) = scene.as_ref().filter(|_| data.len() > 1) {
         return Err(Error::file(scene, "a scene is scored by itself; name no other --data beside it"));
+    }
+    if pairs.is_some() {
+        super::describe::geometry(&config)?;
     }
     config.data.path = Some(data);
     if let Preparation::Supervised(data) = &mut config.data.preparation {
@@ -75,7 +80,9 @@ pub(crate) fn evaluate(
         accuracy::score(&config, supervised, &first, progress)?
     } else {
         match (&config.data.preparation, config.data.scan_files()?) {
-            _ if scene.is_some() => Score::Scene(scene::recalls(&config, &first, keypoints, progress)?),
+            _ if scene.is_some() => {
+                Score::Scene(scene::recalls(&config, [&first, pairs.unwrap_or(&first)], keypoints, progress)?)
+            }
             (Preparation::Blocks(blocks), Some(files)) => {
                 Score::Classes(overlaps(&config, blocks, files, progress)?)
             }

@@ -33,10 +33,12 @@ fn nearest(queries: &[f32], others: &[f32], width: usize) -> Vec<usize> {
     found
 }
 
-pub(super) fn mutual_matches(source: &Description, target: &Description) -> Vec<Match> {
+/// Among the first so many keypoints of each scan, or among all if it has fewer.
+pub(super) fn mutual_matches(source: &Description, target: &Description, keypoints: usize) -> Vec<Match> {
     let width = source.descriptors.len() / source.keypoints.len();
-    let [there, back] = [[source, target], [target, source]]
-        .map(|[from, to]| nearest(&from.descriptors, &to.descriptors, width));
+    let [ours, theirs] =
+        [source, target].map(|scan| &scan.descriptors[..scan.keypoints.len().min(keypoints) * width]);
+    let (there, back) = (nearest(ours, theirs, width), nearest(theirs, ours, width));
     let mutual = there.into_iter().enumerate().filter(|&(ours, theirs)| back[theirs] == ours);
     mutual.map(|(ours, theirs)| [source.keypoints[ours], target.keypoints[theirs]]).collect()
 }

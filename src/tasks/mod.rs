@@ -12,12 +12,14 @@ pub(crate) mod info;
 pub(crate) mod init;
 mod matching;
 pub(crate) mod max;
+pub(crate) mod merge;
 pub(crate) mod patches;
 pub(crate) mod register;
 pub(crate) mod sample;
 pub(crate) mod scene;
 pub(crate) mod segment;
 pub(crate) mod segment_volume;
+mod store;
 pub(crate) mod summary;
 pub(crate) mod window_count;
 

@@ -238,3 +238,86 @@ fn a_plan_has_no_room_for_more_keypoints_than_points() {
         assert_eq!(few["needed_bytes"], many["needed_bytes"]);
     }
 }
+
+/// Strips of one relief, each overlapping the next by half, and each turned about its sensor at the origin.
+fn strips(count: usize) -> Vec<(Isometry3<f64>, Vec<crate::scan_files::Point>)> {
+    let strip = |index: usize| {
+        let pose = Isometry3::rotation(Vector3::new(0.2, -0.1, 1.0) * index as f64);
+        let (width, mut points) = (10.0 / (count + 1) as f64, relief(index as u64, 24_000, 5.0));
+        let start = -2.5 + index as f64 * width / 2.0;
+        points.retain(|point| (start..start + width).contains(&point.position[0]));
+        points.iter_mut().for_each(|point| point.position = (pose * Point3::from(point.position)).into());
+        (pose, points)
+    };
+    (0..count).map(strip).collect()
+}
+
+#[test]
+fn merge_chains_scans_of_any_format_and_gives_a_stranger_no_place() {
+    let (sandbox, strips) = (Sandbox::new(), strips(3));
+    let names = ["text.ply", "6.laz", "a.csv"];
+    names.iter().zip(&strips).for_each(|(name, (_, points))| sandbox.write(name, encode(name, points)));
+    sandbox.write("stranger.ply", scan(0, 5000, 3.0, [-1.5; 2]));
+    sandbox.run(&format!("{TRAIN} --set data.path=text.ply --set train.steps=20"));
+    let line = format!("merge stranger.ply {} --model run --keypoints 1000", names.join(" "));
+
+    let (report, notes) = sandbox.expect(0, &format!("{line} --out all.ply"));
+    assert!(
+        report["transforms"][0].is_null() && notes.contains("stranger.ply: it found no place"),
+        "{report}"
+    );
+    for (index, (pose, _)) in strips.iter().enumerate() {
+        let found = Matrix4::from_row_slice(&numbers(&report["transforms"][index + 1]));
+        assert!((found * pose.to_homogeneous() - Matrix4::identity()).norm() < 0.03, "{report}");
+    }
+    let poses: Value = serde_json::from_str(&sandbox.text("all.poses.json")).unwrap();
+    assert_eq!(
+        [&poses["format"], &poses["scans"][1], &poses["transforms"]],
+        [&json!(1), &json!("text.ply"), &report["transforms"]]
+    );
+    assert!(sandbox.picture("all.png").1.chunks(3).filter(|pixel| *pixel == [0, 158, 115]).count() > 1000);
+    // The relief is 5 wide, and the scans have no other field in common.
+    let merged = sandbox.run("info all.ply");
+    assert_eq!(merged["points"], strips.iter().map(|(_, points)| points.len()).sum::<usize>());
+    assert_eq!(merged["fields"], json!(["x", "y", "z", "scan"]));
+    assert!(numbers(&merged["max"])[..2].iter().all(|axis| (axis - 2.5).abs() < 0.05), "{merged}");
+
+    #[cfg(target_os = "linux")]
+    crate::memory::within_smallest_budget(&sandbox, &format!("{line} --out all.laz"));
+    sandbox.refused("merge text.ply --model run --out one.ply", &["found 1 scan"]);
+    sandbox.refused(&format!("{line} --out text.ply"), &["also an input"]);
+    let (reply, _) =
+        sandbox.expect(1, "merge stranger.ply text.ply --model run --keypoints 300 --out never.ply");
+    assert!(
+        reply["error"].as_str().unwrap().contains("found no alignment")
+            && !sandbox.path("never.png").exists()
+    );
+}
+
+#[test]
+fn the_benchmark_counts_all_of_register_on_pairs_that_are_not_consecutive() {
+    let (sandbox, strips) = (Sandbox::new(), strips(2));
+    for (number, points) in [(0, &strips[0].1), (1, &strips[1].1), (2, &strips[1].1), (3, &strips[1].1)] {
+        sandbox.write(&format!("scene/cloud_bin_{number}.ply"), encode("binary.ply", points));
+    }
+    sandbox.write("scene/cloud_bin_4.ply", scan(0, 3000, 2.0, [-1.0; 2]));
+    sandbox.run(&format!("{TRAIN} --set data.path=scene/cloud_bin_0.ply --set train.steps=20"));
+    let entry = |source: usize, values: &[f64]| {
+        format!("0 {source} 5\n{}\n", values.iter().map(f64::to_string).collect::<Vec<_>>().join(" "))
+    };
+    // Fragment 1 is consecutive, 2 is right, 3 has a wrong truth, and 4 is a stranger.
+    let [right, wrong] = [strips[1].0.inverse(), strips[1].0].map(|pose| pose.to_homogeneous().transpose());
+    let poses = [right, right, wrong, right];
+    sandbox.write(
+        "truth/gt.log",
+        (1..5).map(|source| entry(source, poses[source - 1].as_slice())).collect::<String>(),
+    );
+    let information = |source| entry(source, nalgebra::Matrix6::<f64>::identity().as_slice());
+    sandbox.write("truth/gt.info", (1..5).map(information).collect::<String>());
+    let line = "evaluate run --data scene --pairs truth --keypoints 600";
+    let score = sandbox.run(line);
+    assert_eq!([&score["pairs"], &score["benchmark_pairs"], &score["wrong_poses"]], [4, 3, 1], "{score}");
+    assert_eq!(score["benchmark_recall"], 1.0 / 3.0);
+    sandbox.write("truth/gt.info", information(2));
+    sandbox.refused(line, &["gt.info", "the pair 0 3"]);
+}

@@ -21,7 +21,7 @@ use std::io::{BufRead, BufReader, Cursor};
 use std::path::{Path, PathBuf};
 
 pub(crate) use array::holds_points;
-pub(crate) use copy::{Motion, MovedCopy};
+pub(crate) use copy::{MergedCopy, Motion, MovedCopy};
 pub(super) use facts::is_usable;
 pub(crate) use facts::{
     Attributes, Facts, Format, MAX_CLASS, Point, Precision, Station, class_name, is_coordinate,

@@ -1,8 +1,8 @@
 //! `leanburn register`: the rigid motion that puts one scan on another.
 
-mod fit;
-mod picture;
-mod trials;
+pub(super) mod fit;
+pub(super) mod picture;
+pub(super) mod trials;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -12,18 +12,21 @@ use nalgebra::Matrix4;
 use serde::Serialize;
 use trials::Trial;
 
-use super::describe::{self, Describer};
+use super::describe::{self, Describer, Size};
 use super::matching::{matching_bytes, mutual_matches};
-use crate::cloud::align::{self, Agreement};
+use crate::cloud::align::Pose;
+use crate::cloud::icp::Agreement;
 use crate::data::Scans;
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
-use crate::formats::has_extension;
 use crate::formats::scan::{Motion, MovedCopy, ScanFile, Units};
 use crate::random::{Key, Purpose};
 use crate::render::plot::{Figure, short};
 use crate::system::process;
 use crate::train::{Progress, RunConfig};
+
+/// An easy pair is aligned from a quarter of the keypoints or from half, if that leaves so many.
+const FEWEST_KEYPOINTS: usize = 256;
 
 #[derive(Serialize)]
 pub(crate) struct Registered {
@@ -57,13 +60,24 @@ struct Attempt {
     picture: Option<Vec<u8>>,
 }
 
-impl Attempt {
-    /// The pose between the stored coordinates.
-    fn transform(&self) -> Matrix4<f64> {
-        let [source, target] = self.units;
-        let scaling = |factors: [f64; 3]| Matrix4::new_nonuniform_scaling(&factors.into());
-        scaling(target.stored([1.0; 3])) * self.fit.pose.to_homogeneous() * scaling(source.metres([1.0; 3]))
-    }
+/// A `pose` between two scans as they were read, for their stored coordinates, which are in these units.
+pub(super) fn stored_transform(pose: &Pose, [source, target]: [Units; 2]) -> Matrix4<f64> {
+    let scaling = |factors: [f64; 3]| Matrix4::new_nonuniform_scaling(&factors.into());
+    scaling(target.stored([1.0; 3])) * pose.to_homogeneous() * scaling(source.metres([1.0; 3]))
+}
+
+/// What one plan for all these trials must fit.
+pub(super) fn scans_of<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> Vec<Scans> {
+    trials.into_iter().flat_map(|trial| &trial.scans).map(Scans::unprepared).collect()
+}
+
+/// What a search holds besides the target and its description, if its picture takes `drawing`.
+pub(super) fn search_bytes(config: &RunConfig, trials: &[Trial], size: Size, drawing: usize) -> usize {
+    let of_source =
+        |bytes: fn(&Scans) -> usize| trials.iter().map(|trial| bytes(&trial.scans[0])).max().unwrap_or(0);
+    let fitting = Pair::bytes(size.keypoints, of_source(Scans::most_points));
+    let matching = matching_bytes(size, config.request().most_threads());
+    of_source(|scan| describe::footprint(scan).resident) + size.bytes() + matching.max(fitting).max(drawing)
 }
 
 pub(crate) struct Registration<'a> {
@@ -77,18 +91,21 @@ pub(crate) struct Registration<'a> {
 impl Registration<'_> {
     pub(crate) fn run(&self, config: &RunConfig, progress: &mut dyn Progress) -> Result<Registered> {
         let (start, geometry) = (Instant::now(), describe::geometry(config)?);
-        if let Some(png) = self.png.filter(|png| !has_extension(png, "png")) {
-            return Err(Error::file(png, "the picture is a PNG; end the name in .png"));
-        }
+        self.png.map_or(Ok(()), super::segment::check_picture)?;
         let files = self.scans.each_ref().map(|path| ScanFile::at(path));
         let copy = self.out.map(|out| MovedCopy::create(&files[0], out)).transpose()?;
         let picture = self.png.map(AtomicFile::create).transpose()?;
 
         let trials = trials::list(config, geometry, &files, self.keypoints)?;
-        let describer = self.plan(config, &trials, copy.as_ref().map_or(0, |copy| copy.bytes))?;
+        let (drawing, writing) =
+            (self.png.map_or(0, |_| picture::drawing_bytes()), copy.as_ref().map_or(0, |copy| copy.bytes));
+        // A compressor's small blocks come on top of the pages that the allocator keeps from the search.
+        let describer = Describer::plan(config, &scans_of(&trials), |size| {
+            search_bytes(config, &trials, size, drawing) + writing
+        })?;
         let found = describer.plan.run(|| self.search(&describer, config.seed, trials, progress));
         let found = files.iter().try_for_each(ScanFile::check_unchanged).and(found)?;
-        let ([source, target], transform) = (found.units, found.transform());
+        let ([source, target], transform) = (found.units, stored_transform(&found.fit.pose, found.units));
         if source != target {
             log::warn!(
                 "the source is in {source} and the target in {target}, so the transform also converts the units"
@@ -119,19 +136,13 @@ impl Registration<'_> {
         })
     }
 
-    /// One plan for all `trials`, and for then `writing` the moved source.
-    fn plan<'c>(&self, config: &'c RunConfig, trials: &[Trial], writing: usize) -> Result<Describer<'c>> {
-        let of_source =
-            |bytes: fn(&Scans) -> usize| trials.iter().map(|trial| bytes(&trial.scans[0])).max().unwrap_or(0);
-        let source = of_source(|scan| describe::footprint(scan).resident);
-        let fitting = of_source(|scan| align::icp_bytes(scan.most_points()));
-        let drawing = self.png.map_or(0, |_| picture::drawing_bytes());
-        let scans: Vec<_> = trials.iter().flat_map(|trial| &trial.scans).map(Scans::unprepared).collect();
-        Describer::plan(config, &scans, |size| {
-            let matching = matching_bytes(size, config.request().most_threads());
-            // A compressor's small blocks come on top of the pages that the allocator keeps from the search.
-            source + size.bytes() + matching.max(fitting).max(drawing) + writing
-        })
+    /// The pose that the command would give, or `None` where it would refuse.
+    pub(super) fn pose(&self, describer: &Describer, seed: u64, trials: Vec<Trial>) -> Result<Option<Pose>> {
+        match self.search(describer, seed, trials, &mut ()) {
+            Ok(found) => Ok(Some(found.fit.pose)),
+            Err(Error::Failed(_)) => Ok(None),
+            Err(other) => Err(other),
+        }
     }
 
     /// The first alignment that is to be believed. Without one, the error says what the trials showed.
@@ -192,13 +203,29 @@ impl Registration<'_> {
     ) -> Result<Attempt> {
         let (units, radius, [source, target]) =
             (trial.scans.each_ref().map(Scans::units), trial.radius, trial.scans);
-        let ((ours, source), (theirs, target)) =
-            (describer.run(source, progress)?, describer.run(target, progress)?);
-        let (matches, key) = (mutual_matches(&ours, &theirs), Key::new(seed, Purpose::Triples));
-        let (fit, scale) = Pair { source: &source, target: &target, matches, radius, key }.align();
+        let (mut source, mut target) = (describer.open(source)?, describer.open(target)?);
+        let all = source.most.max(target.most);
+        let mut keypoints = [4, 2]
+            .into_iter()
+            .map(|parts| all.div_ceil(parts))
+            .find(|&count| count >= FEWEST_KEYPOINTS)
+            .unwrap_or(all);
+        let (fit, scale) = loop {
+            describer.extend(&mut source, keypoints, progress)?;
+            describer.extend(&mut target, keypoints, progress)?;
+            let matches = mutual_matches(&source.description, &target.description, keypoints);
+            let pair = Pair { clouds: [source.cloud(), target.cloud()], matches, radius };
+            let fit = pair.rigid();
+            if fit.is_clear() || keypoints >= all {
+                let scale = pair.scale(&fit, Key::new(seed, Purpose::Triples));
+                break (fit, scale);
+            }
+            keypoints *= 2;
+        };
         let is_drawn = self.png.is_some() && fit.doubt().is_none();
-        let picture =
-            is_drawn.then(|| picture::before_and_after(&source, &target, fit.pose).to_png()).transpose()?;
+        let picture = is_drawn
+            .then(|| picture::before_and_after(source.cloud(), target.cloud(), fit.pose).to_png())
+            .transpose()?;
         Ok(Attempt { fit, scale, units, radius, picture })
     }
 

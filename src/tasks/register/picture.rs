@@ -1,7 +1,7 @@
-//! Two scans before and after they are aligned.
+//! Scans drawn on top of each other, each in its own colour.
 
 use nalgebra::Matrix3;
-use plotters::style::WHITE;
+use plotters::style::{RGBColor, WHITE};
 
 use crate::cloud::align::{self, Pose};
 use crate::cloud::{Cloud, Vector};
@@ -15,40 +15,49 @@ pub(super) fn drawing_bytes() -> usize {
     Frame { panels: [1, 2], raster: [SIDE; 2], side: SIDE, legend_entries: 2 }.bytes()
 }
 
-/// Seen along the direction in which the target spreads least.
-pub(super) fn before_and_after(source: &Cloud, target: &Cloud, pose: Pose) -> Panels {
-    let fixed = target.spread(DRAWN_POINTS);
-    let centre = fixed.clone().sum::<Vector>() / fixed.clone().count() as f64;
-    let axes = fixed
-        .clone()
-        .map(|point| (point - centre) * (point - centre).transpose())
-        .sum::<Matrix3<f64>>()
-        .svd(true, false)
-        .u;
-    let project =
-        |point: Vector| (axes.unwrap_or_else(Matrix3::identity).transpose() * (point - centre)).xy();
-    let panel = |pose: Pose| {
-        let moving = source.spread(DRAWN_POINTS).map(move |point| align::moved(&pose, point));
-        let mut reaches: Vec<_> =
-            moving.clone().chain(fixed.clone()).map(|point| project(point).amax()).collect();
+/// Looks at the middle of some points, along the direction in which they spread least.
+pub(in crate::tasks) struct View {
+    centre: Vector,
+    axes: Matrix3<f64>,
+}
+
+impl View {
+    pub(in crate::tasks) fn of(points: impl Iterator<Item = Vector> + Clone) -> Self {
+        let centre = points.clone().sum::<Vector>() / points.clone().count() as f64;
+        let scatter: Matrix3<f64> = points.map(|point| (point - centre) * (point - centre).transpose()).sum();
+        Self { centre, axes: scatter.svd(true, false).u.unwrap_or_else(Matrix3::identity) }
+    }
+
+    /// A square of `side` pixels. It holds a length for each point while it draws.
+    pub(in crate::tasks) fn draw(
+        &self,
+        points: impl Iterator<Item = (Vector, RGBColor)> + Clone,
+        side: usize,
+    ) -> Raster {
+        let project = |point: Vector| (self.axes.transpose() * (point - self.centre)).xy();
+        let mut reaches: Vec<_> = points.clone().map(|(point, _)| project(point).amax()).collect();
         // A few far points would shrink the rest.
         let bulk = reaches.len() * 49 / 50;
         let (reach, mut pixels) =
-            (1.1 * *reaches.select_nth_unstable_by(bulk, f64::total_cmp).1, vec![WHITE; SIDE * SIDE]);
-        for (index, (point, colour)) in fixed
-            .clone()
-            .map(|point| (point, PALETTE[0]))
-            .chain(moving.map(|point| (point, PALETTE[3])))
-            .enumerate()
-        {
+            (1.1 * *reaches.select_nth_unstable_by(bulk, f64::total_cmp).1, vec![WHITE; side * side]);
+        for (index, (point, colour)) in points.enumerate() {
             let place = project(point) / reach;
-            let [x, y] = [place.x, -place.y].map(|place| ((place + 1.0) / 2.0 * SIDE as f64) as usize);
-            // Where both scans lie, both colours show.
-            if place.amax() < 1.0 && (pixels[y * SIDE + x] == WHITE || index % 2 == 0) {
-                pixels[y * SIDE + x] = colour;
+            let [x, y] = [place.x, -place.y].map(|place| ((place + 1.0) / 2.0 * side as f64) as usize);
+            // Where two scans lie, both colours show.
+            if place.amax() < 1.0 && (pixels[y * side + x] == WHITE || index % 2 == 0) {
+                pixels[y * side + x] = colour;
             }
         }
-        Raster { width: SIDE, pixels }
+        Raster { width: side, pixels }
+    }
+}
+
+pub(super) fn before_and_after(source: &Cloud, target: &Cloud, pose: Pose) -> Panels {
+    let view = View::of(target.spread(DRAWN_POINTS));
+    let panel = |pose: Pose| {
+        let fixed = target.spread(DRAWN_POINTS).map(|point| (point, PALETTE[0]));
+        let moving = source.spread(DRAWN_POINTS).map(move |point| (align::moved(&pose, point), PALETTE[3]));
+        view.draw(fixed.chain(moving), SIDE)
     };
     let legend = vec![("source".into(), PALETTE[3]), ("target".into(), PALETTE[0])];
     Panels {

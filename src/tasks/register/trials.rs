@@ -13,7 +13,7 @@ const MATCHING_RATIO: f64 = 1.2;
 /// A ratio of sizes within this factor of one between two units is tried as that.
 const NEAR_A_UNIT: f64 = 1.3;
 
-pub(super) struct Trial {
+pub(in crate::tasks) struct Trial {
     /// The source, then the target.
     pub(super) scans: [Scans; 2],
     pub(super) radius: f64,
@@ -26,7 +26,7 @@ pub(super) struct Trial {
 }
 
 /// The likeliest first.
-pub(super) fn list(
+pub(in crate::tasks) fn list(
     config: &RunConfig,
     geometry: Geometry,
     files: &[ScanFile; 2],
@@ -50,18 +50,16 @@ pub(super) fn list(
     let [source, target] =
         [Scale::of(&files[0].in_units(units[0]))?, Scale::of(&files[1].in_units(units[1]))?];
 
-    // Features are shares of the radius, so a model also serves at another scale.
-    let (mut suited, radius) =
-        (geometry, target.map_or(geometry.radius, |scale| VOXELS_IN_RADIUS * scale.voxel));
-    if (radius / geometry.radius).log2().abs() > 1.5 {
-        suited = Geometry { radius, voxel: geometry.voxel * radius / geometry.radius, ..geometry };
+    let rescaled = rescaled(geometry, target);
+    if let Some(suited) = rescaled {
         trials.push(trial(
             suited,
             units,
             1.0,
-            format!("with data.radius = {}, which suits the target", short(radius)),
+            format!("with data.radius = {}, which suits the target", short(suited.radius)),
         )?);
     }
+    let suited = rescaled.unwrap_or(geometry);
     let metres = stated.map(Option::unwrap_or_default);
     if metres != units {
         trials.push(trial(geometry, metres, 1.0, "with the scan that states no units in metres".into())?);
@@ -89,6 +87,14 @@ pub(super) fn list(
         trials.push(Trial { is_evident, ..trial(suited, units, factor, change)? });
     }
     Ok(trials)
+}
+
+/// The patches that suit a scan, if those are about three times larger or smaller than the model's. Features are shares of
+/// the radius, so a model also serves at another scale.
+pub(in crate::tasks) fn rescaled(geometry: Geometry, scale: Option<Scale>) -> Option<Geometry> {
+    let radius = VOXELS_IN_RADIUS * scale?.voxel;
+    let voxel = geometry.voxel * radius / geometry.radius;
+    ((radius / geometry.radius).log2().abs() > 1.5).then_some(Geometry { radius, voxel, ..geometry })
 }
 
 /// What the source may have to be multiplied by, going by the scans' sizes and by their spacings.

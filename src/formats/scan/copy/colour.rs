@@ -6,7 +6,7 @@ use crate::formats::element::Element;
 use crate::formats::scan::fields::plain_name;
 use crate::formats::scan::record::is_packed_colour;
 
-const CHANNELS: [&str; 3] = ["red", "green", "blue"];
+pub(super) const CHANNELS: [&str; 3] = ["red", "green", "blue"];
 const NAMES: [[&str; 3]; 5] = [
     CHANNELS,
     ["r", "g", "b"],

@@ -32,6 +32,13 @@ impl Range {
         self.has_text |= matches!(value, Value::Text(_));
         self.is_widened_byte &= number % 256.0 == 0.0 || number % 257.0 == 0.0;
     }
+
+    pub(super) fn join(&mut self, other: &Self) {
+        self.ends = [self.ends[0].min(other.ends[0]), self.ends[1].max(other.ends[1])];
+        self.is_whole &= other.is_whole;
+        self.has_text |= other.has_text;
+        self.is_widened_byte &= other.is_widened_byte;
+    }
 }
 
 #[derive(Clone)]
@@ -44,13 +51,13 @@ pub(super) enum Source {
     Scaled(Box<Source>, f64),
     /// Red, green and blue bytes as PCL packs them.
     Packed(Box<[Source; 3]>),
-    /// The point's new class.
-    Class,
+    /// A number that the file does not hold: the point's new class, or its scan's index.
+    Given,
 }
 
 impl Source {
-    pub(super) fn value(&self, values: &[Value], class: i16) -> Value {
-        let number = |source: &Self| source.value(values, class).real();
+    pub(super) fn value(&self, values: &[Value], given: i16) -> Value {
+        let number = |source: &Self| source.value(values, given).real();
         match self {
             Self::Value(place) => values[*place].clone(),
             Self::Byte(source, bit) => Value::Whole(number(source) as i128 >> bit & 0xff),
@@ -58,7 +65,7 @@ impl Source {
             Self::Packed(bytes) => {
                 Value::Whole(bytes.iter().fold(0, |bits, byte| bits << 8 | number(byte) as i128))
             }
-            Self::Class => Value::Whole(class.into()),
+            Self::Given => Value::Whole(given.into()),
         }
     }
 }

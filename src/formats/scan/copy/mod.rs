@@ -2,6 +2,7 @@
 
 mod colour;
 mod column;
+mod merged;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 pub(in crate::formats) use column::Column;
 use column::{Range, Source};
+pub(crate) use merged::MergedCopy;
 use nalgebra::{Matrix3, Matrix4, Vector3};
 
 use super::fields::{Picker, is_class};
@@ -24,9 +26,10 @@ use crate::formats::{BUFFER_BYTES, has_extension, ply};
 /// What a conversion holds for each value of a point.
 pub(super) const COLUMN_BYTES: usize = 768;
 
-/// Shows its argument each point's new position and the values of its [`Column`]s.
-pub(in crate::formats) type Rows<'a> =
-    &'a dyn Fn(&mut dyn FnMut([f64; 3], &[Value]) -> Result<()>) -> Result<()>;
+/// Takes a point's new position and the values of its [`Column`]s.
+type RowSink<'a> = &'a mut dyn FnMut([f64; 3], &[Value]) -> Result<()>;
+/// Shows its argument every point.
+pub(in crate::formats) type Rows<'a> = &'a dyn Fn(RowSink) -> Result<()>;
 
 /// From a scan's stored coordinates to those of its copy.
 pub(crate) struct Motion {
@@ -38,6 +41,10 @@ pub(crate) struct Motion {
 }
 
 impl Motion {
+    fn still(system: Option<CoordinateSystem>) -> Self {
+        Self { transform: Matrix4::identity(), rotation: Matrix3::identity(), system }
+    }
+
     pub(in crate::formats) fn place(&self, position: [f64; 3]) -> [f64; 3] {
         self.transform.transform_point(&position.into()).into()
     }
@@ -73,6 +80,16 @@ const KINDS: [(&str, Kind); 8] = [
     ("tsv", Kind::Text('\t')),
 ];
 
+impl Kind {
+    fn of(path: &Path) -> Result<Self> {
+        let kind = KINDS.iter().find(|(ending, _)| has_extension(path, ending)).map(|&(_, kind)| kind);
+        kind.ok_or_else(|| {
+            let endings = KINDS.map(|(ending, _)| ending).join(", .");
+            Error::file(path, format_args!("a scan cannot be written so; end the name in one of .{endings}"))
+        })
+    }
+}
+
 /// A copy that is known to be possible, and waits for its [`Motion`].
 pub(crate) struct MovedCopy {
     file: ScanFile,
@@ -85,13 +102,7 @@ pub(crate) struct MovedCopy {
 
 impl MovedCopy {
     pub(crate) fn create(file: &ScanFile, path: &Path) -> Result<Self> {
-        let Some(&(_, kind)) = KINDS.iter().find(|(ending, _)| has_extension(path, ending)) else {
-            let endings = KINDS.map(|(ending, _)| ending).join(", .");
-            return Err(Error::file(
-                path,
-                format_args!("a scan cannot be written so; end the name in one of .{endings}"),
-            ));
-        };
+        let kind = Kind::of(path)?;
         let (out, facts) = (AtomicFile::create(path)?, file.inspect(|_| ())?);
         let conversion = match (facts.format, kind) {
             (Format::Las, Kind::Las) | (Format::Ply, Kind::Ply) => None,
@@ -136,9 +147,8 @@ pub(super) fn write_labelled(file: &ScanFile, out: &mut AtomicFile, classes: &[i
     {
         conversion.columns.remove(old);
     }
-    conversion.columns.push(Column::new("label", Element::I32, Source::Class));
-    let still = Motion { transform: Matrix4::identity(), rotation: Matrix3::identity(), system: None };
-    conversion.write(file, out, &still, classes)
+    conversion.columns.push(Column::new("label", Element::I32, Source::Given));
+    conversion.write(file, out, &Motion::still(None), classes)
 }
 
 /// How a scan's fields are written in another format.
@@ -192,25 +202,35 @@ impl Conversion {
     }
 
     fn write(&self, file: &ScanFile, out: &mut AtomicFile, motion: &Motion, classes: &[i16]) -> Result<()> {
-        let rows: Rows = &|take| {
-            let (mut row, mut classes, mut outcome) = (Vec::new(), classes.iter(), Ok(()));
-            file.read_values(|point, values| {
-                if let Some(places) = self.normal {
-                    let turned = motion.direction(places.map(|place| values[place].real()));
-                    places
-                        .into_iter()
-                        .zip(turned)
-                        .for_each(|(place, axis)| values[place] = Value::Real(axis));
-                }
-                let class = classes.next().copied().unwrap_or_default();
-                row.clear();
-                row.extend(self.columns.iter().map(|column| column.source.value(values, class)));
-                if outcome.is_ok() {
-                    outcome = take(motion.place(point.position), &row);
-                }
-            })?;
-            outcome
-        };
+        self.write_rows(out, motion, &|take| self.for_each_row(file, motion, classes.iter().copied(), take))
+    }
+
+    /// As [`Rows`]. `given` has the value of [`Source::Given`] for each point.
+    fn for_each_row(
+        &self,
+        file: &ScanFile,
+        motion: &Motion,
+        mut given: impl Iterator<Item = i16>,
+        take: RowSink,
+    ) -> Result<()> {
+        let (mut row, mut outcome) = (Vec::new(), Ok(()));
+        file.read_values(|point, values| {
+            if let Some(places) = self.normal {
+                let turned = motion.direction(places.map(|place| values[place].real()));
+                places.into_iter().zip(turned).for_each(|(place, axis)| values[place] = Value::Real(axis));
+            }
+            let given = given.next().unwrap_or_default();
+            row.clear();
+            row.extend(self.columns.iter().map(|column| column.source.value(values, given)));
+            if outcome.is_ok() {
+                outcome = take(motion.place(point.position), &row);
+            }
+        })?;
+        outcome
+    }
+
+    /// The `rows` have been moved by `motion`.
+    fn write_rows(&self, out: &mut AtomicFile, motion: &Motion, rows: Rows) -> Result<()> {
         let viewpoint = self.viewpoint.map(|place| motion.place(place)).filter(|&place| is_usable(place));
         match (&self.layout, self.kind) {
             (Some(layout), _) => layout.write(out, motion.system.as_ref(), rows),
