@@ -25,6 +25,7 @@ mod error;
 mod formats;
 mod graph;
 mod import;
+mod pretrained;
 mod random;
 mod render;
 mod samples;

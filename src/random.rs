@@ -15,6 +15,7 @@ pub(crate) enum Purpose {
     Noise = 8,
     Triples = 9,
     Crops = 10,
+    Scenes = 11,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -10,6 +10,7 @@ pub(crate) struct Sample {
 pub(crate) static SWEEP: Sample = Sample::new(include_bytes!("../data/lidar-source.ply"));
 pub(crate) static AERIAL: Sample = Sample::new(include_bytes!("../data/aerial.ply"));
 pub(crate) static FASHION: Sample = Sample::new(include_bytes!("../data/fashion-idx3-ubyte.gz"));
+pub(crate) static DESCRIPTORS: Sample = Sample::new(include_bytes!("../data/ppf-descriptors.safetensors"));
 /// The place in [`FASHION_CLASSES`] of each image of [`FASHION`].
 pub(crate) static FASHION_LABELS: &[u8] = include_bytes!("../data/fashion-labels.bin");
 pub(crate) const FASHION_CLASSES: [&str; 10] = [
@@ -38,7 +39,7 @@ impl Sample {
 }
 
 pub(crate) fn unused() -> impl Iterator<Item = &'static [u8]> {
-    [&SWEEP, &AERIAL, &FASHION]
+    [&SWEEP, &AERIAL, &FASHION, &DESCRIPTORS]
         .into_iter()
         .filter(|sample| !sample.is_used.load(Ordering::Relaxed))
         .map(|sample| sample.bytes)

@@ -17,6 +17,8 @@ from . import _native
 from ._arrays import default_threads, is_tensor, lendable, whole_number
 
 FilePath: TypeAlias = str | PathLike[str]
+# The built-in model that `describe` and `register` use unless they are given another.
+DESCRIPTORS = "ppf-descriptors"
 # The names that an array's columns have, by how many there are.
 COLUMNS = {3: ["x", "y", "z"], 4: ["x", "y", "z", "intensity"], 6: ["x", "y", "z", "nx", "ny", "nz"]}
 
@@ -107,18 +109,18 @@ def _task(model: FilePath, scans: dict[str, ScanLike], settings: Mapping[str, An
             raise
 
 
-def describe(scan: ScanLike, *, model: FilePath, keypoints: int = 2048, settings: Mapping[str, Any] | None = None) -> Description:
+def describe(scan: ScanLike, *, model: FilePath = DESCRIPTORS, keypoints: int = 2048, settings: Mapping[str, Any] | None = None) -> Description:
     """Draw keypoints from a scan, and give each a descriptor.
 
-    `model` is a run folder or a weights file of a `ppf-foldnet`. `settings` are keys of a config, such as
-    `{"data.radius": 0.3}`.
+    `model` is a run folder or a weights file of a `ppf-foldnet`, or a built-in model's name. `settings` are keys of a
+    config, such as `{"data.radius": 0.3}`.
     """
     with _task(model, {"scan": scan}, settings) as task:
         return Description(*_native.describe(task, whole_number("keypoints", keypoints, 1)))
 
 
 def register(
-    source: ScanLike, target: ScanLike, *, model: FilePath, keypoints: int = 2048, settings: Mapping[str, Any] | None = None
+    source: ScanLike, target: ScanLike, *, model: FilePath = DESCRIPTORS, keypoints: int = 2048, settings: Mapping[str, Any] | None = None
 ) -> Registration:
     """Find the rigid motion that puts `source` on `target`. The other arguments are those of `describe`.
 

@@ -72,3 +72,9 @@ def test_errors_have_fitting_classes(runs, tmp_path):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_describe_and_register_need_no_model():
+    source, target = (ROOT / f"data/lidar-{name}.ply" for name in ("source", "target"))
+    assert leanburn.describe(source, keypoints=10).descriptors.shape == (10, 64)
+    np.testing.assert_allclose(leanburn.register(source, target).transform[:3, 3], [0.489, 0.121, -0.025], atol=0.1)

@@ -9,6 +9,7 @@ use super::array_arguments::{MaxArguments, WindowCountArguments};
 use super::completions::Program;
 use super::shared_arguments::{Keypoints, ModelArguments, Overrides, SubjectArguments, choice, count};
 use crate::models::Part;
+use crate::pretrained::DEFAULT_DESCRIPTORS;
 use crate::schedule::plan::Strategy;
 use crate::tasks::bench::WORKER_COMMAND;
 use crate::tasks::export::Precision;
@@ -49,7 +50,7 @@ pub(super) enum Command {
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
     Init {
-        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd, gan, descriptors, pytorch, resnet or unet
+        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd, gan, descriptors, ppf-descriptors, pytorch, resnet or unet
         name: PathBuf,
         /// Replace a file of that name
         #[arg(long)]
@@ -193,9 +194,10 @@ pub(super) enum Command {
         #[command(flatten)]
         keypoints: Keypoints,
     },
-    /// Find the rigid motion that puts one scan on another
+    /// Find the rigid motion that puts one scan on another; without a model, by ppf-descriptors
     #[command(
-        after_help = "Example: leanburn register runs/descriptors a.ply b.ply --out aligned.ply --png aligned.png"
+        after_help = "Example: leanburn register a.ply b.ply --out aligned.ply --png aligned.png\n         leanburn register runs/descriptors a.ply b.ply",
+        override_usage = "leanburn register [OPTIONS] [MODEL] <SOURCE> <TARGET>"
     )]
     Register {
         #[command(flatten)]
@@ -203,7 +205,8 @@ pub(super) enum Command {
         /// The scan that moves
         source: PathBuf,
         /// The scan that stays
-        target: PathBuf,
+        // Without it, the two paths before it are the scans.
+        target: Option<PathBuf>,
         /// Where to write the moved source, as .ply, .pcd, .las, .laz, .xyz, .txt, .csv or .tsv
         #[arg(long, value_name = "ALIGNED")]
         out: Option<PathBuf>,
@@ -215,8 +218,8 @@ pub(super) enum Command {
     },
     /// Align many scans, and write them as one, with their poses and a picture
     #[command(
-        after_help = "Example: leanburn merge scans/ --model runs/descriptors --out merged.laz",
-        mut_arg("model", |model| model.long("model"))
+        after_help = "Example: leanburn merge scans/ --out merged.laz",
+        mut_arg("model", |model| model.long("model").required(false).default_value(DEFAULT_DESCRIPTORS))
     )]
     Merge {
         /// Scans, or folders of them. The first that finds a place stays where it is
@@ -267,6 +270,9 @@ pub(super) enum Command {
         after_help = "Example: leanburn window-count mask.npy --window 40x40 --out counts.npy --png counts.png"
     )]
     WindowCount(WindowCountArguments),
+    /// List the trained models that are built in
+    #[command(after_help = "Example: leanburn models")]
+    Models,
     /// List the devices that this build can use here
     #[command(after_help = "Example: leanburn devices")]
     Devices,
@@ -282,6 +288,17 @@ pub(super) enum Command {
         #[arg(default_value = "leanburn")]
         program: Program,
     },
+}
+
+impl Command {
+    /// Moves the paths of a `register` that names no model into their places. Clap fills them from the left.
+    pub(super) fn with_default_model(mut self) -> Self {
+        if let Self::Register { model, source, target: target @ None, .. } = &mut self {
+            let first = std::mem::replace(&mut model.model, DEFAULT_DESCRIPTORS.into());
+            *target = Some(std::mem::replace(source, first));
+        }
+        self
+    }
 }
 
 fn budget(text: &str) -> Result<usize, String> {

@@ -30,7 +30,7 @@ impl Files {
             // Its files are known once the model says whether it takes volumes or tiles.
             Command::Segment { model, .. } => model.files(),
             Command::Register { model, source, target, out, png, .. } => {
-                model.files().reading([source, target]).writing(out).writing(png)
+                model.files().reading([source]).reading(target).writing(out).writing(png)
             }
             // Their outputs are added when the command runs.
             Command::Describe { model, scans, .. } | Command::Merge { model, scans, .. } => {
@@ -45,6 +45,7 @@ impl Files {
             | Command::BenchWorker { .. }
             | Command::Evaluate { .. }
             | Command::Info { .. }
+            | Command::Models
             | Command::Devices
             | Command::Schema
             | Command::Completions { .. } => none,

@@ -25,6 +25,7 @@ use serde_json::json;
 use crate::data::CasePaths;
 use crate::error::{Error, Result};
 use crate::ops::kernel::Isa;
+use crate::pretrained;
 use crate::system::device;
 use crate::system::ranks;
 use crate::system::{budget, limits, signals};
@@ -55,7 +56,8 @@ pub(crate) fn status(arguments: Vec<OsString>) -> u8 {
                     "an internal error stopped the command; please report the message above".into(),
                 ))
             };
-            std::panic::catch_unwind(AssertUnwindSafe(|| execute(arguments.command))).unwrap_or_else(bug)
+            std::panic::catch_unwind(AssertUnwindSafe(|| execute(arguments.command.with_default_model())))
+                .unwrap_or_else(bug)
         }
         Err(usage) if as_json && usage.use_stderr() => {
             Err(Error::Usage(usage.to_string().trim_start_matches("error: ").trim_end().into()))
@@ -154,6 +156,7 @@ fn execute(command: Command) -> Result<Option<Reply>> {
         Command::Export { model, out, part, dtype } => {
             Reply::new(export::export(&files.admit(model.read()?)?, part, dtype, &out)?, text::exported)
         }
+        Command::Models => Reply::new(json!({ "models": &pretrained::ALL }), |_| scans::models()),
         Command::Devices => {
             let found = device::list();
             Reply::new(json!({ "devices": found }), |_| text::devices(&found))
@@ -238,7 +241,7 @@ fn execute(command: Command) -> Result<Option<Reply>> {
         }
         Command::Register { model, source, target, out, png, keypoints } => {
             let task = register::Registration {
-                scans: [source, target],
+                scans: [source, target.expect("the paths are in their places")],
                 keypoints: keypoints.count,
                 out: out.as_deref(),
                 png: png.as_deref(),

@@ -1,6 +1,7 @@
 //! What was found in scans, as people read it.
 
 use super::text::peak;
+use crate::pretrained::{self, Pretrained};
 use crate::render::plot::short;
 use crate::render::table::table;
 use crate::size::{counted, grouped};
@@ -8,6 +9,12 @@ use crate::tasks::describe::Described;
 use crate::tasks::info::{Array, Info, Scan};
 use crate::tasks::merge::{Merged, Outputs};
 use crate::tasks::register::Registered;
+
+pub(super) fn models() -> String {
+    let row =
+        |model: &Pretrained| [model.name, model.kind, model.purpose, model.recipe].map(String::from).to_vec();
+    table(&["name", "kind", "for", "recipe"], 4, pretrained::ALL.iter().map(row))
+}
 
 pub(super) fn described(report: &Described) -> String {
     let (files, keypoints) = (counted(report.files.len(), "file"), counted(report.keypoints, "keypoint"));

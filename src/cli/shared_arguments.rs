@@ -55,8 +55,8 @@ impl Overrides {
 
 #[derive(Args)]
 pub(super) struct ModelArguments {
-    /// A run folder or a weights file
-    model: PathBuf,
+    /// A run folder, a weights file, or a name from `leanburn models`
+    pub(super) model: PathBuf,
     /// Of a run folder, the weights with the lowest validation loss in place of the latest
     #[arg(long)]
     best: bool,

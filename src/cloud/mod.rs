@@ -11,6 +11,8 @@ mod margin;
 mod normals;
 mod patch;
 pub(crate) mod pose_graph;
+pub(crate) mod sight;
+mod simulation;
 mod spacing;
 mod survey;
 #[cfg(test)]
@@ -27,8 +29,10 @@ pub(crate) use margin::add_margins;
 use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;
+pub(crate) use simulation::ScanPair;
 pub(crate) use spacing::{Scale, VOXELS_IN_RADIUS};
 pub(crate) use survey::Survey;
+use thin::Thinned;
 pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TilePoint, TileSurvey};
 use tree::{Node, Tree};
 
@@ -70,16 +74,31 @@ pub(crate) struct Cloud {
     normals: Vec<[f32; 3]>,
     /// Places in the tree of the points that can be a patch's centre, in the file's order.
     centres: Vec<u32>,
+    /// That of its first station.
+    sensor: Vector,
 }
 
 impl Cloud {
     pub(crate) fn prepare(file: &ScanFile, survey: &Survey, geometry: &Geometry) -> Result<Self> {
-        let thin::Thinned { nodes, normals: given_normals, station_ends } =
-            thin::thin(file, survey, geometry.voxel)?;
+        let thinned = thin::thin(file, survey, geometry.voxel)?;
+        let (cloud, mut gaps) = Self::new(thinned, geometry, |station| survey.sensor(geometry, station).0);
+        if cloud.centres.is_empty() {
+            return Err(Error::file(&file.path, no_patches(geometry, survey, &mut gaps)));
+        }
+        Ok(cloud)
+    }
+
+    /// With each point's distance to its [`FEWEST_NEIGHBOURS`]th neighbour. `sensor` gives that of a station.
+    fn new(
+        thinned: Thinned,
+        geometry: &Geometry,
+        sensor: impl Fn(usize) -> Vector + Sync,
+    ) -> (Self, Vec<f32>) {
+        let Thinned { nodes, normals: given_normals, station_ends } = thinned;
         let tree = Tree::new(nodes);
         let look_around = |node: &Node| {
             let nearest = tree.nearest(node.position);
-            let sensor = survey.sensor(geometry, station_ends.partition_point(|&end| end <= node.id)).0;
+            let sensor = sensor(station_ends.partition_point(|&end| end <= node.id));
             let given = given_normals.get(node.id as usize).and_then(|normal| normals::given(*normal));
             let normal =
                 given.unwrap_or_else(|| normals::estimate(node.position, nearest.positions(), sensor));
@@ -89,42 +108,45 @@ impl Cloud {
             let gap = if gaps.len() > FEWEST_NEIGHBOURS { gaps.fold(0.0, f64::max) } else { f64::INFINITY };
             (<[f32; 3]>::from(normal.cast::<f32>()), gap as f32)
         };
-        let (normals, mut gaps): (Vec<_>, Vec<_>) = tree.nodes().par_iter().map(look_around).unzip();
+        let (normals, gaps): (Vec<_>, Vec<_>) = tree.nodes().par_iter().map(look_around).unzip();
 
         let mut centres = Vec::with_capacity(gaps.len());
         centres.extend(
             (0..gaps.len() as u32).filter(|&place| f64::from(gaps[place as usize]) <= geometry.reach()),
         );
         centres.sort_unstable_by_key(|&place| tree.nodes()[place as usize].id);
-        if centres.is_empty() {
-            return Err(Error::file(&file.path, no_patches(geometry, survey, &mut gaps)));
-        }
-        Ok(Self { tree, normals, centres })
+        (Self { tree, normals, centres, sensor: sensor(0) }, gaps)
     }
 
     /// As this process holds it, for [`read`](Self::read). It is no stored format.
     pub(crate) fn write(&self, output: &mut impl Write) -> io::Result<()> {
         output.write_all(bytemuck::cast_slice(&[self.points(), self.centres()]))?;
+        output.write_all(bytemuck::cast_slice(self.sensor.as_slice()))?;
         self.tree.write(output)?;
         output.write_all(bytemuck::cast_slice(&self.normals))?;
         output.write_all(bytemuck::cast_slice(&self.centres))
     }
 
     pub(crate) fn read(input: &mut impl Read) -> io::Result<Self> {
-        let mut counts = [0usize; 2];
+        let (mut counts, mut sensor) = ([0usize; 2], [0.0f64; 3]);
         input.read_exact(bytemuck::cast_slice_mut(&mut counts))?;
+        input.read_exact(bytemuck::cast_slice_mut(&mut sensor))?;
         let tree = Tree::read(input, counts[0])?;
         let (mut normals, mut centres) = (vec![[0.0f32; 3]; counts[0]], vec![0u32; counts[1]]);
         input.read_exact(bytemuck::cast_slice_mut(&mut normals))?;
         input.read_exact(bytemuck::cast_slice_mut(&mut centres))?;
-        Ok(Self { tree, normals, centres })
+        Ok(Self { tree, normals, centres, sensor: sensor.into() })
     }
 
     /// What a prepared cloud holds.
     pub(crate) fn bytes(survey: &Survey) -> usize {
+        Self::bytes_of(survey.thinned_bound)
+    }
+
+    fn bytes_of(points: usize) -> usize {
         [size_of::<Node>(), size_of::<[f32; 3]>(), size_of::<u32>()]
             .iter()
-            .map(|each| resident(survey.thinned_bound * each))
+            .map(|each| resident(points * each))
             .sum()
     }
 
@@ -143,6 +165,12 @@ impl Cloud {
     /// Points that can be a patch's centre.
     pub(crate) fn centres(&self) -> usize {
         self.centres.len()
+    }
+
+    /// Whether the point at a `place` in the tree can be a patch's centre.
+    fn has_patch(&self, place: usize) -> bool {
+        let id = |place: usize| self.tree.nodes()[place].id;
+        self.centres.binary_search_by_key(&id(place), |&centre| id(centre as usize)).is_ok()
     }
 
     /// The place in the tree of centre `index` of a shuffle. Centres repeat only once all are used.

@@ -36,6 +36,22 @@ impl<'a> PatchMaker<'a> {
     pub(crate) fn fill_view(&mut self, centres: Key, neighbours: Key, index: usize, features: &mut [f32]) {
         let (place, lots) = (self.cloud.centre(centres, index / 2), neighbours.with(index));
         let view = View::new(centres.with_name("view").with(index / 2), lots, self.geometry.radius);
+        if !self.try_view(place, lots, &view, features) {
+            self.fill(centres, lots, index / 2, features);
+        }
+    }
+
+    /// A view of the point at `place` in the tree, in one of two scans that have shadows of their own. The other
+    /// scan's view has the same `shared` key.
+    pub(crate) fn fill_seen(&mut self, place: usize, shared: Key, lots: Key, features: &mut [f32]) {
+        if !self.try_view(place, lots, &View::new(shared, lots, self.geometry.radius).uncut(), features) {
+            self.draw(place, lots, None);
+            self.describe(place, lots, None, features);
+        }
+    }
+
+    /// Whether the `view` sees enough to be a patch.
+    fn try_view(&mut self, place: usize, lots: Key, view: &View, features: &mut [f32]) -> bool {
         let mut moved = (u64::MAX, place);
         self.cloud.tree.within(self.cloud.position(place), view.wander, |other| {
             moved = moved.min((
@@ -43,11 +59,12 @@ impl<'a> PatchMaker<'a> {
                 other,
             ));
         });
-        self.draw(moved.1, lots, Some(&view));
-        if self.drawn.len() < super::FEWEST_NEIGHBOURS {
-            return self.fill(centres, lots, index / 2, features);
+        self.draw(moved.1, lots, Some(view));
+        let is_enough = self.drawn.len() >= super::FEWEST_NEIGHBOURS;
+        if is_enough {
+            self.describe(moved.1, lots, Some(view), features);
         }
-        self.describe(moved.1, lots, Some(&view), features);
+        is_enough
     }
 
     fn draw(&mut self, centre: usize, lots: Key, view: Option<&View>) {

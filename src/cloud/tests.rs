@@ -159,3 +159,19 @@ fn normals_turn_towards_the_station_that_saw_their_points() {
         assert_eq!(cloud.normal(place).z.round(), if cloud.position(place).x < 5.0 { 1.0 } else { -1.0 });
     }
 }
+
+#[test]
+fn a_scan_blocks_anothers_view_only_where_it_lies_in_front_of_it() {
+    // A floor that its sensor sees from 2 above, and the same floor with a quarter of it raised or sunk.
+    let floor: Vec<_> =
+        lattice(80, 80, 0.01).iter().map(|point| point - Vector::new(0.4, 0.4, 0.0)).collect();
+    let geometry = Geometry { voxel: 0.0, ..GEOMETRY };
+    let target = prepare(&floor, None, &geometry).unwrap();
+    let blocking = |height: f64| {
+        let step = |point: &Vector| point + Vector::z() * height * f64::from(point.x > 0.0 && point.y > 0.0);
+        let source = prepare(&floor.iter().map(step).collect::<Vec<_>>(), None, &geometry).unwrap();
+        sight::blocking([&source, &target], &align::Pose::identity(), 0.1)
+    };
+    assert_eq!(blocking(0.05), 0.0);
+    assert!([0.2, -0.2].map(blocking).iter().all(|share| (0.12..0.3).contains(share)));
+}

@@ -43,35 +43,59 @@ pub(super) fn index_bytes(points: usize) -> usize {
 pub(super) struct Thinned {
     /// The centroids, in order of first appearance.
     pub(super) nodes: Vec<Node>,
-    /// The first normal in each voxel, if the file has normals.
+    /// The first normal in each voxel, if the scan has normals.
     pub(super) normals: Vec<[f32; 3]>,
-    /// For each station, the voxels that it and the earlier ones have seen.
+    /// For each station but the last, the voxels that it and the earlier ones have seen.
     pub(super) station_ends: Vec<u32>,
 }
 
-pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<Thinned> {
-    let (mut grid, mut index) = (Grid::new(voxel), HashMap::with_capacity(survey.thinned_bound));
-    let mut nodes = Vec::<Node>::with_capacity(survey.thinned_bound);
-    let mut normals = Vec::with_capacity(if survey.facts.has_normals { survey.thinned_bound } else { 0 });
-    let (mut later_stations, mut station_ends) =
-        (survey.facts.stations.iter().skip(1).peekable(), Vec::new());
-    let mut points = 0;
-    file.read(|point| {
-        while later_stations.next_if(|station| station.first_point == points).is_some() {
-            station_ends.push(nodes.len() as u32);
+pub(super) struct Thinner {
+    grid: Grid,
+    index: HashMap<u64, u32>,
+    has_normals: bool,
+    thinned: Thinned,
+}
+
+impl Thinner {
+    /// With room for `most` voxels.
+    pub(super) fn new(voxel: f64, most: usize, has_normals: bool) -> Self {
+        let (index, nodes) = (HashMap::with_capacity(most), Vec::with_capacity(most));
+        let normals = Vec::with_capacity(if has_normals { most } else { 0 });
+        Self {
+            grid: Grid::new(voxel),
+            index,
+            has_normals,
+            thinned: Thinned { nodes, normals, station_ends: Vec::new() },
         }
-        points += 1;
-        let position = Vector::from(point.position);
-        let id = *index.entry(grid.cell(position)).or_insert_with(|| {
+    }
+
+    pub(super) fn add(&mut self, position: Vector, normal: [f64; 3]) {
+        let Thinned { nodes, normals, .. } = &mut self.thinned;
+        let id = *self.index.entry(self.grid.cell(position)).or_insert_with(|| {
             let id = nodes.len() as u32;
             nodes.push(Node { position, id, tag: 0 });
-            normals.extend(survey.facts.has_normals.then(|| point.normal.map(|axis| axis as f32)));
+            normals.extend(self.has_normals.then(|| normal.map(|axis| axis as f32)));
             id
         });
         let node = &mut nodes[id as usize];
         node.tag = node.tag.saturating_add(1);
         node.position += (position - node.position) / f64::from(node.tag);
+    }
+
+    pub(super) fn finish(self) -> Thinned {
+        self.thinned
+    }
+}
+
+pub(super) fn thin(file: &ScanFile, survey: &Survey, voxel: f64) -> Result<Thinned> {
+    let mut thinner = Thinner::new(voxel, survey.thinned_bound, survey.facts.has_normals);
+    let (mut later_stations, mut points) = (survey.facts.stations.iter().skip(1).peekable(), 0);
+    file.read(|point| {
+        while later_stations.next_if(|station| station.first_point == points).is_some() {
+            thinner.thinned.station_ends.push(thinner.thinned.nodes.len() as u32);
+        }
+        points += 1;
+        thinner.add(point.position.into(), point.normal);
     })?;
-    station_ends.push(nodes.len() as u32);
-    Ok(Thinned { nodes, normals, station_ends })
+    Ok(thinner.finish())
 }

@@ -55,6 +55,11 @@ impl View {
         Self { radius, wander: WANDER * radius, maps, stretch, cuts: std::array::from_fn(cut), roughness }
     }
 
+    /// The same with nothing hidden.
+    pub(super) fn uncut(self) -> Self {
+        Self { cuts: [(Vector::zeros(), f64::INFINITY); CUTS], ..self }
+    }
+
     /// It sees nothing farther.
     pub(super) fn reach(&self) -> f64 {
         self.radius / self.stretch.min(1.0)

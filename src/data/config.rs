@@ -9,6 +9,7 @@ use super::class_folders::FASHION_NAME;
 use super::images::Images;
 use super::listing::{IMAGES, SCANS, holds_arrays, list_files};
 use super::noise::WithNoise;
+use super::simulated::Simulated;
 use super::tiles::Tiles;
 use super::{
     Arrays, Blocks, Contents, Fingerprint, Layout, Occupancy, Scans, Schema, Source, SupervisedData,
@@ -32,6 +33,9 @@ pub(crate) struct DataConfig {
     /// Files and folders; `None` is the built-in sample.
     pub(crate) path: Option<Vec<PathBuf>>,
     pub(crate) validation: Option<Vec<PathBuf>>,
+    /// Whether to train on simulated scans where there is no `path`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) simulated: bool,
     #[serde(flatten)]
     pub(crate) preparation: Preparation,
 }
@@ -121,6 +125,17 @@ impl Preparation {
 }
 
 impl DataConfig {
+    /// With the `preparation` that the model has read.
+    pub(crate) fn read(settings: &mut Settings, preparation: Preparation) -> Result<Self> {
+        let takes_patches = matches!(preparation, Preparation::Patches(_));
+        Ok(Self {
+            path: settings.paths("data.path")?,
+            validation: settings.paths("data.validation")?,
+            simulated: takes_patches && settings.flag("data.simulated")?.unwrap_or(false),
+            preparation,
+        })
+    }
+
     pub(crate) fn source(&self, schema: Schema, seed: u64, batch: usize) -> Result<Box<dyn Source>> {
         if let Preparation::Supervised(data) = &self.preparation {
             return data.source(self.contents()?, schema, seed, batch);
@@ -146,6 +161,9 @@ impl DataConfig {
             });
         }
         Ok(match &self.preparation {
+            Preparation::Patches(geometry) if self.simulated && self.path.is_none() => {
+                Box::new(Simulated::new(*geometry, seed, batch))
+            }
             Preparation::Patches(geometry) => {
                 Box::new(Scans::survey(self.scans(files), *geometry, seed, batch)?.paired(schema.is_paired))
             }
@@ -177,7 +195,7 @@ impl DataConfig {
             Preparation::Supervised(data) => data.augment = false,
             _ => {}
         }
-        Self { path: self.validation.clone(), validation: None, preparation }
+        Self { path: self.validation.clone(), validation: None, simulated: false, preparation }
     }
 
     pub(crate) fn fingerprint(&self) -> Result<Fingerprint> {

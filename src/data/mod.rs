@@ -23,6 +23,7 @@ mod planes;
 mod resize;
 mod scans;
 mod schema;
+mod simulated;
 mod stored_volume;
 mod supervised;
 mod synthetic;

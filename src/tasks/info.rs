@@ -63,7 +63,8 @@ pub(crate) fn info(path: &Path) -> Result<Info> {
     let name = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     let is_weights =
         ["safetensors", "bpk", "pt", "pth", "ckpt", "onnx"].iter().any(|ending| has_extension(path, ending));
-    let arrays = if path.join(WEIGHTS_FILE).exists() || is_weights {
+    let arrays = if path.join(WEIGHTS_FILE).exists() || is_weights || crate::pretrained::find(path).is_some()
+    {
         let file = WeightsFile::open(&if path.is_dir() { path.join(WEIGHTS_FILE) } else { path.into() })?;
         let array = |entry: Entry| Array { element: entry.type_name(), name: entry.name, shape: entry.shape };
         file.entries.into_iter().map(array).collect()

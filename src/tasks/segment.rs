@@ -154,7 +154,6 @@ pub(crate) struct Segmentation {
 
 impl Segmentation {
     pub(crate) fn new(config: &RunConfig, named: Paths, keep: Vec<RangeInclusive<i16>>) -> Result<Self> {
-        blocks_of(config)?;
         Ok(Self { tiles: named.of_tiles(config)?, named, keep })
     }
 

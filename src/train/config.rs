@@ -119,15 +119,12 @@ impl RunConfig {
     pub(super) fn take(settings: &mut Settings) -> Result<Self> {
         let device = Processor::read(settings)?;
         let model = ModelConfig::read(settings)?;
+        let preparation = model.architecture.preparation(settings)?;
         Ok(Self {
             seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
             device,
             threads: settings.count("threads", 1..=MAX_THREADS)?,
-            data: DataConfig {
-                path: settings.paths("data.path")?,
-                validation: settings.paths("data.validation")?,
-                preparation: model.architecture.preparation(settings)?,
-            },
+            data: DataConfig::read(settings, preparation)?,
             model,
             memory: MemoryConfig::read(settings)?,
             optimizer: OptimizerConfig::read(settings)?,
@@ -236,7 +233,8 @@ impl RunConfig {
         (config.threads, config.memory.strategy, config.memory.chunk) =
             (Some(plan.threads), Some(plan.strategy), Some(plan.chunk));
         let data = [&mut config.data.path, &mut config.data.validation].into_iter().flatten().flatten();
-        for path in config.model.weights.iter_mut().chain(&mut config.memory.spill).chain(data) {
+        let weights = config.model.weights.iter_mut().filter(|path| crate::pretrained::find(path).is_none());
+        for path in weights.chain(&mut config.memory.spill).chain(data) {
             *path = std::path::absolute(&path).map_err(Error::reading(path))?;
         }
         toml::to_string(&config.with_paths_as_text())

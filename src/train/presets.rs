@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 
-const PRESETS: [(&str, &str); 10] = [
+const PRESETS: [(&str, &str); 11] = [
     ("pointcloud.toml", include_str!("../../configs/pointcloud.toml")),
     ("pointcloud-full.toml", include_str!("../../configs/pointcloud-full.toml")),
     ("voxel.toml", include_str!("../../configs/voxel.toml")),
@@ -13,6 +13,7 @@ const PRESETS: [(&str, &str); 10] = [
     ("lidar-hd.toml", include_str!("../../configs/lidar-hd.toml")),
     ("gan.toml", include_str!("../../configs/gan.toml")),
     ("descriptors.toml", include_str!("../../configs/descriptors.toml")),
+    ("ppf-descriptors.toml", include_str!("../../configs/ppf-descriptors.toml")),
     ("pytorch.toml", include_str!("../../configs/pytorch.toml")),
     ("resnet.toml", include_str!("../../configs/resnet.toml")),
     ("unet.toml", include_str!("../../configs/unet.toml")),

@@ -321,3 +321,35 @@ fn the_benchmark_counts_all_of_register_on_pairs_that_are_not_consecutive() {
     sandbox.write("truth/gt.info", information(2));
     sandbox.refused(line, &["gt.info", "the pair 0 3"]);
 }
+
+#[test]
+fn the_built_in_descriptors_align_the_lidar_pair_in_any_units_and_serve_by_name() {
+    let sandbox = Sandbox::new();
+    let turn = Isometry3::rotation(Vector3::new(0.0, 0.0, 2.0));
+    for unit in [1.0, 1000.0] {
+        sandbox.write("source.xyz", sweep("lidar-source.ply", |point| turn * point * unit));
+        sandbox.write("target.xyz", sweep("lidar-target.ply", |point| point * unit));
+        let report = sandbox.run("register source.xyz target.xyz");
+        let mut found = Matrix4::from_row_slice(&numbers(&report["transform"])) * turn.to_homogeneous();
+        found.fixed_view_mut::<3, 1>(0, 3).unscale_mut(unit);
+        assert!((found - known_pose()).norm() < 0.1, "{report}");
+    }
+    let listed = sandbox.run("models");
+    assert_eq!(listed["models"][0]["name"], "ppf-descriptors");
+    assert!(sandbox.run("info ppf-descriptors")["arrays"].as_array().unwrap().len() > 10);
+
+    // Its recipe goes on from it, on simulated scans, and a run that is resumed sees the same ones.
+    let train = "train --config ppf-descriptors.toml --set model.weights=ppf-descriptors --set train.batch=32 --set train.steps=6";
+    sandbox.run(&format!("{train} --set train.out=whole"));
+    sandbox.run(&format!("{train} --set train.out=parts --stop-after 4"));
+    sandbox.run("train --resume parts");
+    assert_eq!(sandbox.losses("whole"), sandbox.losses("parts"));
+    assert!(sandbox.losses("whole").iter().all(|&loss| loss < 2.5), "chance is ln 31 = 3.4");
+    assert!(sandbox.text("whole/config.toml").contains("weights = \"ppf-descriptors\""));
+    #[cfg(target_os = "linux")]
+    crate::memory::within_smallest_budget(&sandbox, train);
+
+    // A file of that name comes first.
+    sandbox.write("ppf-descriptors", "no weights");
+    sandbox.refused("register source.xyz target.xyz", &["ppf-descriptors", "not a safetensors file"]);
+}

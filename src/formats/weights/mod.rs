@@ -6,7 +6,7 @@ mod exported;
 mod pytorch;
 mod safe;
 
-use std::io::Read;
+use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 
 pub(crate) use safe::{check_seal, write_sealed};
@@ -16,6 +16,7 @@ use serde_json::{Map, Value};
 use super::atomic::AtomicFile;
 use super::element::{Element, Number, with_element};
 use crate::error::{Error, Result};
+use crate::pretrained;
 
 const FORMAT_VERSION: u32 = 1;
 /// Our one key in a file's metadata. With two, a hash map's order would make equal runs differ in bytes.
@@ -96,11 +97,24 @@ pub(crate) struct WeightsFile {
 }
 
 impl WeightsFile {
+    /// `path` may also name a pretrained model.
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        let (container, Contents { entries, note, reader }) = match pretrained::find(path) {
+            Some(model) => {
+                let bytes = model.weights.bytes();
+                (Container::Safetensors, safe::open(path, Cursor::new(bytes), bytes.len() as u64)?)
+            }
+            None => Self::contents(path)?,
+        };
+        let note = note.map(|text| Note::parse(path, &text)).transpose()?;
+        Ok(Self { path: path.into(), container, entries, note, reader })
+    }
+
+    fn contents(path: &Path) -> Result<(Container, Contents)> {
         let (file, length) = super::open(path)?;
         let mut start = Vec::new();
         (&file).take(9).read_to_end(&mut start).map_err(Error::reading(path))?;
-        let (container, Contents { entries, note, reader }) = match start[..] {
+        Ok(match start[..] {
             [_, _, _, _, 0, 0, 0, 0, b'{'] => (Container::Safetensors, safe::open(path, file, length)?),
             [b'N', b'R', b'U', b'B', ..] => (Container::Burnpack, burnpack::open(path)?),
             [b'P', b'K', ..] if super::pt2::is_one(path) => (Container::Pytorch, exported::open(path)?),
@@ -125,9 +139,7 @@ impl WeightsFile {
                 let problem = "this is not a safetensors file, nor a .bpk, .npz, .pt or .pth";
                 return Err(Error::file(path, format_args!("{problem}; {advice}")));
             }
-        };
-        let note = note.map(|text| Note::parse(path, &text)).transpose()?;
-        Ok(Self { path: path.into(), container, entries, note, reader })
+        })
     }
 
     pub(crate) fn entry(&self, name: &str) -> Option<&Entry> {

@@ -1,7 +1,6 @@
 //! Safetensors, and the sealed kind that checkpoints are: its last tensor is the CRC-32 of all bytes before it.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
@@ -27,7 +26,11 @@ const TYPES: [(Dtype, Element); 7] = [
     (Dtype::U32, Element::U32),
 ];
 
-pub(super) fn open(path: &Path, mut file: File, length: u64) -> Result<Contents> {
+pub(super) fn open(
+    path: &Path,
+    mut file: impl Read + Seek + Send + 'static,
+    length: u64,
+) -> Result<Contents> {
     let foreign = |detail: &dyn std::fmt::Display| {
         let advice = "write it with safetensors.torch.save_file";
         Error::file(path, format_args!("this is not a safetensors file ({detail}); {advice}"))

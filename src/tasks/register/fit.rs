@@ -2,7 +2,7 @@
 
 use crate::cloud::align::{self, Freedom, Match, Pose};
 use crate::cloud::icp::{self, Agreement, Effort};
-use crate::cloud::{Cloud, consensus};
+use crate::cloud::{Cloud, consensus, sight};
 use crate::random::Key;
 
 /// A match agrees with a pose within this share of a patch's radius.
@@ -14,6 +14,15 @@ const FEWEST_INLIERS: usize = 15;
 const LEAST_OVERLAP: f64 = 0.1;
 const LEAST_CRISPNESS: f64 = 0.7;
 const LEAST_GRIP: f64 = 0.01;
+// A pose that has fewer inliers and less crispness than these may block only this share of either sensor's view. A
+// better pose is not held to that, since a scan's sensor is often a guess.
+const SURE_INLIERS: usize = 50;
+const SURE_CRISPNESS: f64 = 0.93;
+const MOST_BLOCKING: f64 = 0.04;
+// A pose with this overlap and crispness may block more, since people and chairs move between scans.
+const GOOD_OVERLAP: f64 = 0.55;
+const GOOD_CRISPNESS: f64 = 0.85;
+const MOST_BLOCKING_IF_GOOD: f64 = 0.12;
 /// A pose with so many times the inliers of any other has no rival.
 const CLEAR_LEAD: usize = 2;
 /// Scans whose scales differ by a smaller share are taken to be alike.
@@ -27,6 +36,8 @@ pub(in crate::tasks) struct Fit {
     pub(super) matches: usize,
     pub(in crate::tasks) inliers: usize,
     pub(super) agreement: Agreement,
+    /// See [`sight::blocking`]. It is measured only where it could decide.
+    blocking: Option<f64>,
     /// Whether far fewer matches agree with any other pose.
     is_unrivalled: bool,
 }
@@ -35,6 +46,8 @@ impl Fit {
     /// Why it is not to be believed.
     pub(in crate::tasks) fn doubt(&self) -> Option<String> {
         let Agreement { overlap, crispness, grip, .. } = self.agreement;
+        let is_good = overlap >= GOOD_OVERLAP && crispness >= GOOD_CRISPNESS;
+        let most_blocking = if is_good { MOST_BLOCKING_IF_GOOD } else { MOST_BLOCKING };
         Some(match () {
             () if self.inliers < FEWEST_INLIERS => {
                 format!("only {} of {} matches agree on any pose", self.inliers, self.matches)
@@ -48,6 +61,9 @@ impl Fit {
             ),
             () if grip < LEAST_GRIP => {
                 "at the best pose they share only surfaces that could slide along each other".into()
+            }
+            () if self.blocking.is_some_and(|share| share > most_blocking) => {
+                "at the best pose one scan stands in space that the other's sensor saw through".into()
             }
             () => return None,
         })
@@ -70,7 +86,7 @@ pub(in crate::tasks) struct Pair<'a> {
 impl Pair<'_> {
     /// The peak of fitting, for so many keypoints and points of the source.
     pub(in crate::tasks) fn bytes(keypoints: usize, points: usize) -> usize {
-        keypoints * size_of::<Match>() + consensus::bytes(keypoints).max(icp::bytes(points))
+        keypoints * size_of::<Match>() + consensus::bytes(keypoints).max(icp::bytes(points)).max(sight::BYTES)
     }
 
     pub(in crate::tasks) fn inliers<'a>(&'a self, pose: &'a Pose) -> impl Iterator<Item = &'a Match> + Clone {
@@ -78,13 +94,20 @@ impl Pair<'_> {
     }
 
     fn measured(&self, pose: Pose, effort: Effort) -> Fit {
-        Fit {
+        let (tolerance, inliers) = (TOLERANCE * self.radius, self.inliers(&pose).count());
+        let agreement = icp::agreement(self.clouds, &pose, tolerance, effort);
+        let mut fit = Fit {
             pose,
             matches: self.matches.len(),
-            inliers: self.inliers(&pose).count(),
-            agreement: icp::agreement(self.clouds, &pose, TOLERANCE * self.radius, effort),
+            inliers,
+            agreement,
+            blocking: None,
             is_unrivalled: false,
+        };
+        if fit.doubt().is_none() && inliers < SURE_INLIERS && agreement.crispness < SURE_CRISPNESS {
+            fit.blocking = Some(sight::blocking(self.clouds, &pose, tolerance));
         }
+        fit
     }
 
     fn refined(&self, pose: Pose, freedom: Freedom, effort: Effort) -> Fit {

@@ -1,0 +1,34 @@
+//! The trained models that are built into the binary. docs/models.md has a card for each.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::samples::{DESCRIPTORS, Sample};
+
+pub(crate) const DEFAULT_DESCRIPTORS: &str = "ppf-descriptors";
+
+#[derive(Serialize)]
+pub(crate) struct Pretrained {
+    pub(crate) name: &'static str,
+    pub(crate) kind: &'static str,
+    pub(crate) purpose: &'static str,
+    /// The preset that trains it.
+    pub(crate) recipe: &'static str,
+    /// A safetensors file.
+    #[serde(skip)]
+    pub(crate) weights: &'static Sample,
+}
+
+pub(crate) static ALL: [Pretrained; 1] = [Pretrained {
+    name: DEFAULT_DESCRIPTORS,
+    kind: "ppf-foldnet",
+    purpose: "matching and aligning scans",
+    recipe: "ppf-descriptors.toml",
+    weights: &DESCRIPTORS,
+}];
+
+/// The model that `path` names, unless a file or a folder has that name.
+pub(crate) fn find(path: &Path) -> Option<&'static Pretrained> {
+    ALL.iter().find(|model| path.as_os_str() == model.name && !path.exists())
+}
