@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::samples::{DESCRIPTORS, Sample};
+use crate::samples::{CLASSIFIER, DESCRIPTORS, Sample};
 
 pub(crate) const DEFAULT_DESCRIPTORS: &str = "ppf-descriptors";
+pub(crate) const DEFAULT_CLASSIFIER: &str = "pvcnn-aerial";
 
 #[derive(Serialize)]
 pub(crate) struct Pretrained {
@@ -20,13 +21,22 @@ pub(crate) struct Pretrained {
     pub(crate) weights: &'static Sample,
 }
 
-pub(crate) static ALL: [Pretrained; 1] = [Pretrained {
-    name: DEFAULT_DESCRIPTORS,
-    kind: "ppf-foldnet",
-    purpose: "matching and aligning scans",
-    recipe: "ppf-descriptors.toml",
-    weights: &DESCRIPTORS,
-}];
+pub(crate) static ALL: [Pretrained; 2] = [
+    Pretrained {
+        name: DEFAULT_DESCRIPTORS,
+        kind: "ppf-foldnet",
+        purpose: "matching and aligning scans",
+        recipe: "ppf-descriptors.toml",
+        weights: &DESCRIPTORS,
+    },
+    Pretrained {
+        name: DEFAULT_CLASSIFIER,
+        kind: "pvcnn",
+        purpose: "classifying aerial lidar",
+        recipe: "pvcnn-aerial.toml",
+        weights: &CLASSIFIER,
+    },
+];
 
 /// The model that `path` names, unless a file or a folder has that name.
 pub(crate) fn find(path: &Path) -> Option<&'static Pretrained> {

@@ -11,6 +11,7 @@ pub(crate) static SWEEP: Sample = Sample::new(include_bytes!("../data/lidar-sour
 pub(crate) static AERIAL: Sample = Sample::new(include_bytes!("../data/aerial.ply"));
 pub(crate) static FASHION: Sample = Sample::new(include_bytes!("../data/fashion-idx3-ubyte.gz"));
 pub(crate) static DESCRIPTORS: Sample = Sample::new(include_bytes!("../data/ppf-descriptors.safetensors"));
+pub(crate) static CLASSIFIER: Sample = Sample::new(include_bytes!("../data/pvcnn-aerial.safetensors"));
 /// The place in [`FASHION_CLASSES`] of each image of [`FASHION`].
 pub(crate) static FASHION_LABELS: &[u8] = include_bytes!("../data/fashion-labels.bin");
 pub(crate) const FASHION_CLASSES: [&str; 10] = [
@@ -39,7 +40,7 @@ impl Sample {
 }
 
 pub(crate) fn unused() -> impl Iterator<Item = &'static [u8]> {
-    [&SWEEP, &AERIAL, &FASHION, &DESCRIPTORS]
+    [&SWEEP, &AERIAL, &FASHION, &DESCRIPTORS, &CLASSIFIER]
         .into_iter()
         .filter(|sample| !sample.is_used.load(Ordering::Relaxed))
         .map(|sample| sample.bytes)

@@ -17,8 +17,9 @@ from . import _native
 from ._arrays import default_threads, is_tensor, lendable, whole_number
 
 FilePath: TypeAlias = str | PathLike[str]
-# The built-in model that `describe` and `register` use unless they are given another.
+# The built-in models that are used unless another is given.
 DESCRIPTORS = "ppf-descriptors"
+CLASSIFIER = "pvcnn-aerial"
 # The names that an array's columns have, by how many there are.
 COLUMNS = {3: ["x", "y", "z"], 4: ["x", "y", "z", "intensity"], 6: ["x", "y", "z", "nx", "ny", "nz"]}
 
@@ -133,13 +134,14 @@ def register(
     return Registration(**{field.name: report.get(field.name) for field in fields(Registration)})
 
 
-def segment(scan: ScanLike, *, model: FilePath, settings: Mapping[str, Any] | None = None) -> NDArray[np.int32]:
+def segment(scan: ScanLike, *, model: FilePath = CLASSIFIER, relabel_all: bool = False, settings: Mapping[str, Any] | None = None) -> NDArray[np.int32]:
     """A class for each point of an array, or for each that `read_scan` gives of a file.
 
-    `model` is a run folder or a weights file of a `pvcnn`. Points that LAS calls noise keep their class.
+    `model` is a run folder or a weights file of a `pvcnn`, or a built-in model's name. Points that LAS calls noise keep
+    their class. The built-in model also leaves classes above 6 alone, such as water and bridges, unless `relabel_all` is set.
     """
     with _task(model, {"scan": scan}, settings) as task:
-        classes = _native.segment(task)
+        classes = _native.segment(task, bool(relabel_all))
     if not isinstance(scan, Scan | str | PathLike) and (missing := _records("scan", scan).size - len(classes)):
         raise ValueError(f"scan: {missing} of its points have no finite coordinates; leave them out")
     return classes

@@ -38,6 +38,6 @@ pub(crate) fn register(py: Python, task: Task, keypoints: usize) -> PyResult<Str
 }
 
 #[pyfunction]
-pub(crate) fn segment(py: Python, task: Task) -> PyResult<Py<PyAny>> {
-    to_numpy(py, with_model(py, task, |model| model.segment())?)
+pub(crate) fn segment(py: Python, task: Task, relabels_all: bool) -> PyResult<Py<PyAny>> {
+    to_numpy(py, with_model(py, task, |model| model.segment(relabels_all))?)
 }

@@ -64,7 +64,7 @@ def test_errors_have_fitting_classes(runs, tmp_path):
     for call, error, message in [
         (lambda: leanburn.read_scan(tmp_path / "none.ply"), FileNotFoundError, "none.ply"),
         (lambda: leanburn.read_scan(tmp_path / "cut.ply"), ValueError, "cut.ply"),
-        (lambda: leanburn.segment(AERIAL), TypeError, "model"),
+        (lambda: leanburn.segment(AERIAL, model=None), TypeError, "model"),
         (lambda: leanburn.segment(AERIAL, model=runs / "ppf"), ValueError, "needs a pvcnn"),
         (lambda: leanburn.describe(np.zeros((5, 2)), model=runs / "ppf"), ValueError, "^scan: "),
         (lambda: leanburn.describe(np.full((9, 3), np.nan), model=runs / "ppf"), ValueError, "^scan: "),
@@ -74,7 +74,12 @@ def test_errors_have_fitting_classes(runs, tmp_path):
             call()
 
 
-def test_describe_and_register_need_no_model():
+def test_describe_register_and_segment_need_no_model():
     source, target = (ROOT / f"data/lidar-{name}.ply" for name in ("source", "target"))
-    assert leanburn.describe(source, keypoints=10).descriptors.shape == (10, 64)
+    assert leanburn.describe(source, keypoints=10).descriptors.shape == (10, 192)
     np.testing.assert_allclose(leanburn.register(source, target).transform[:3, 3], [0.489, 0.121, -0.025], atol=0.1)
+    scan = leanburn.read_scan(AERIAL)
+    found = leanburn.segment(scan)
+    # The sample's own labels are ground, vegetation and roof.
+    for label, classes in enumerate([[2], [3, 4, 5], [6]]):
+        assert np.isin(found[scan.classes == label], classes).mean() > 0.8

@@ -9,7 +9,7 @@ use super::array_arguments::{MaxArguments, WindowCountArguments};
 use super::completions::Program;
 use super::shared_arguments::{Keypoints, ModelArguments, Overrides, SubjectArguments, choice, count};
 use crate::models::Part;
-use crate::pretrained::DEFAULT_DESCRIPTORS;
+use crate::pretrained::{DEFAULT_CLASSIFIER, DEFAULT_DESCRIPTORS};
 use crate::schedule::plan::Strategy;
 use crate::tasks::bench::WORKER_COMMAND;
 use crate::tasks::export::Precision;
@@ -50,7 +50,7 @@ pub(super) enum Command {
     /// Write a preset, with its comments, into the working directory
     #[command(after_help = "Example: leanburn init pointcloud")]
     Init {
-        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd, gan, descriptors, ppf-descriptors, pytorch, resnet or unet
+        /// pointcloud, pointcloud-full, voxel, lidar, lidar-hd, pvcnn-aerial, gan, descriptors, ppf-descriptors, pytorch, resnet or unet
         name: PathBuf,
         /// Replace a file of that name
         #[arg(long)]
@@ -132,15 +132,17 @@ pub(super) enum Command {
         #[arg(long, default_value = "f32", value_parser = choice::<Precision>)]
         dtype: Precision,
     },
-    /// Write a scan back with a class for every point, or write a label for every voxel of a volume
+    /// Write a scan back with a class for every point, or a label for every voxel of a volume; without a model, by pvcnn-aerial
     #[command(
-        after_help = "Example: leanburn segment runs/lidar tile.laz --out classified.laz --png classified.png\n         leanburn segment runs/lidar tiles/ --out classified/ --keep 9,17,64-67\n         leanburn segment runs/unet brain.nii.gz --out labels.nii.gz"
+        after_help = "Example: leanburn segment tile.laz --out classified.laz --png classified.png\n         leanburn segment runs/lidar tiles/ --out classified/ --keep 9,17,64-67\n         leanburn segment runs/unet brain.nii.gz --out labels.nii.gz",
+        override_usage = "leanburn segment [OPTIONS] [MODEL] <SCAN> --out <PATH>"
     )]
     Segment {
         #[command(flatten)]
         model: ModelArguments,
         /// A scan in any format, a folder of tiles, or a NIfTI volume
-        scan: PathBuf,
+        // Without it, the path before it is the scan.
+        scan: Option<PathBuf>,
         /// Where to write the copy: .las or .laz for either, .ply for any other scan; .nii or .nii.gz for a volume; a folder for a folder
         #[arg(long, value_name = "PATH")]
         out: PathBuf,
@@ -150,6 +152,9 @@ pub(super) enum Command {
         /// Leave the points of these classes as they are, as in 9,17,64-67
         #[arg(long, value_name = "CODES", value_delimiter = ',', value_parser = codes)]
         keep: Vec<RangeInclusive<i16>>,
+        /// Also relabel the points whose class is above 6, such as water and bridges, which pvcnn-aerial leaves alone
+        #[arg(long)]
+        relabel_all: bool,
     },
     /// Draw a grid of generated images
     #[command(after_help = "Example: leanburn sample runs/gan --out grid.png --count 100 --seed 1")]
@@ -291,11 +296,14 @@ pub(super) enum Command {
 }
 
 impl Command {
-    /// Moves the paths of a `register` that names no model into their places. Clap fills them from the left.
+    /// Moves the paths of a `register` or a `segment` that names no model into their places. Clap fills them from the left.
     pub(super) fn with_default_model(mut self) -> Self {
         if let Self::Register { model, source, target: target @ None, .. } = &mut self {
             let first = std::mem::replace(&mut model.model, DEFAULT_DESCRIPTORS.into());
             *target = Some(std::mem::replace(source, first));
+        }
+        if let Self::Segment { model, scan: scan @ None, .. } = &mut self {
+            *scan = Some(std::mem::replace(&mut model.model, DEFAULT_CLASSIFIER.into()));
         }
         self
     }

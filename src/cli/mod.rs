@@ -191,10 +191,13 @@ fn execute(command: Command) -> Result<Option<Reply>> {
         Command::Infer { model, input, out, part } => {
             Reply::new(infer::infer(&files.admit(model.read()?)?, part, &input, &out)?, text::array)
         }
-        Command::Segment { model, scan, out, png, keep } => {
+        Command::Segment { model, scan, out, png, keep, relabel_all } => {
             let (config, progress) = (model.read()?, &mut console::Bar::default());
+            let scan = scan.expect("the paths are in their places");
             if config.supervised().is_none() {
-                let task = segment::Segmentation::new(&config, segment::Paths { scan, out, png }, keep)?;
+                let keep = keep.into_iter().chain(segment::spared_classes(&config).filter(|_| !relabel_all));
+                let task =
+                    segment::Segmentation::new(&config, segment::Paths { scan, out, png }, keep.collect())?;
                 let files = task.tiles.iter().fold(files, |files, tile| {
                     files.reading([&tile.scan]).writing([&tile.out]).writing(&tile.png)
                 });

@@ -1,34 +1,30 @@
 //! Guesses at the ground's height under each cell of a tile, from the lowest points around it. No label is used.
 
-use super::tile::{SQUARE, Tile, TileSurvey};
+use super::raster::{erode, open, pages};
+use super::tile::{SQUARE, Tile};
 use crate::size::{FLOAT, resident};
 
-/// Each guess's reach in cells, and whether it is an opening: the highest of the lowest. That follows a
-/// slope and keeps a stray low point to its own cell, where the plain lowest sees under a canopy.
+/// Each guess's reach in cells, and whether it is an opening. That keeps a stray low point to its own cell, where the
+/// plain lowest sees under a canopy.
 const GUESSES: [(usize, bool); 6] = [(0, false), (1, false), (3, false), (4, true), (12, true), (32, true)];
 pub(crate) const GROUNDS: usize = GUESSES.len();
 
-/// The tile is rastered a page at a time, so that its extent does not matter.
 const PAGE: i32 = 4 * SQUARE;
 const MARGIN: i32 = 2 * GUESSES[GROUNDS - 1].0 as i32;
 const SIDE: usize = (PAGE + 2 * MARGIN) as usize;
 /// What [`grounds`] holds besides its result and a list of pages.
 pub(crate) const RASTER_BYTES: usize = 3 * SIDE * SIDE * FLOAT;
 
-pub(crate) fn ground_bytes(survey: &TileSurvey) -> usize {
-    resident(survey.cells * GROUNDS * FLOAT)
+/// Of the guesses for so many cells.
+pub(crate) fn ground_bytes(cells: usize) -> usize {
+    resident(cells * GROUNDS * FLOAT)
 }
 
 /// For each cell, from the nearest guess to the widest.
 pub(crate) fn grounds(tile: &Tile) -> Vec<[f32; GROUNDS]> {
-    let pages: std::collections::BTreeSet<_> =
-        tile.cells.iter().fold(Default::default(), |mut pages, cell| {
-            pages.insert(cell.place.map(|place| place.div_euclid(PAGE) * PAGE));
-            pages
-        });
     let mut grounds = vec![[0.0; GROUNDS]; tile.cells.len()];
     let [mut lowest, mut raster, mut spare] = [(); 3].map(|()| vec![0.0; SIDE * SIDE]);
-    for corner in pages {
+    for corner in pages(tile, PAGE) {
         let within =
             |margin: i32| tile.cells_in(corner.map(|first| first - margin..=first + PAGE + margin - 1));
         let pixel = |cell: usize| {
@@ -45,17 +41,8 @@ pub(crate) fn grounds(tile: &Tile) -> Vec<[f32; GROUNDS]> {
         }
         fill_pits(&mut lowest);
         for (guess, (reach, is_opening)) in GUESSES.into_iter().enumerate() {
-            raster.copy_from_slice(&lowest);
-            spread(&mut raster, &mut spare, reach, f32::min);
-            if is_opening {
-                // An empty cell beyond the tile's edge would see only the roof that the edge cuts.
-                raster
-                    .iter_mut()
-                    .zip(&lowest)
-                    .filter(|(_, lowest)| lowest.is_infinite())
-                    .for_each(|(value, _)| *value = f32::NEG_INFINITY);
-                spread(&mut raster, &mut spare, reach, f32::max);
-            }
+            let filter = if is_opening { open } else { erode };
+            filter(&lowest, reach, &mut raster, &mut spare);
             within(0).for_each(|cell| grounds[cell][guess] = raster[pixel(cell)]);
         }
     }
@@ -80,21 +67,5 @@ fn fill_pits(lowest: &mut [f32]) {
                 lowest[y * SIDE + x] = others.fold(f32::INFINITY, f32::min);
             }
         }
-    }
-}
-
-/// `pick`s over a square around each pixel, tripling its side each turn. Within `reach` of the raster's
-/// edge the result is meaningless.
-fn spread(raster: &mut [f32], spare: &mut [f32], reach: usize, pick: impl Fn(f32, f32) -> f32) {
-    let mut covered = 0;
-    while covered < reach {
-        let step = (2 * covered + 1).min(reach - covered);
-        for shift in [step, step * SIDE] {
-            spare.copy_from_slice(raster);
-            for ((value, before), after) in raster[shift..].iter_mut().zip(&*spare).zip(&spare[2 * shift..]) {
-                *value = pick(*value, pick(*before, *after));
-            }
-        }
-        covered += step;
     }
 }

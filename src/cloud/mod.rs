@@ -11,9 +11,12 @@ mod margin;
 mod normals;
 mod patch;
 pub(crate) mod pose_graph;
+mod raster;
+mod shape;
 pub(crate) mod sight;
 mod simulation;
 mod spacing;
+mod steps;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -29,8 +32,10 @@ pub(crate) use margin::add_margins;
 use nalgebra::Vector3;
 pub(crate) use patch::{FEATURES, PatchMaker};
 use rayon::prelude::*;
-pub(crate) use simulation::ScanPair;
+pub(crate) use shape::{Position, SHAPE_VALUES, Shapes};
+pub(crate) use simulation::{ScanPair, aerial};
 pub(crate) use spacing::{Scale, VOXELS_IN_RADIUS};
+pub(crate) use steps::{STEPS_RASTER_BYTES, steps};
 pub(crate) use survey::Survey;
 use thin::Thinned;
 pub(crate) use tile::{NO_CLASS, SQUARE, Square, Tile, TilePoint, TileSurvey};
@@ -58,9 +63,27 @@ pub(crate) struct Geometry {
     pub(crate) sensor: Option<[f64; 3]>,
     /// The centre's normal is the mean of those within this share of the radius.
     pub(crate) smoothing: f64,
+    /// Above 1, a keypoint has two more patches: one so many times smaller, and one so many times larger.
+    #[serde(skip_serializing_if = "is_one")]
+    pub(crate) radius_ratio: f64,
+}
+
+fn is_one(ratio: &f64) -> bool {
+    *ratio == 1.0
 }
 
 impl Geometry {
+    /// The patches of a keypoint.
+    pub(crate) fn radii(&self) -> usize {
+        if is_one(&self.radius_ratio) { 1 } else { 3 }
+    }
+
+    /// That of patch `index` of a sequence in which the [`radii`](Self::radii) take turns.
+    pub(crate) fn of_patch(&self, index: usize) -> Self {
+        let factor = [1.0, self.radius_ratio.recip(), self.radius_ratio][index % self.radii()];
+        Self { radius: self.radius * factor, radius_ratio: 1.0, ..*self }
+    }
+
     /// The radius, with room for a lattice point that lies exactly on it.
     fn reach(&self) -> f64 {
         self.radius * (1.0 + 1e-6)

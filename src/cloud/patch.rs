@@ -10,24 +10,39 @@ pub(crate) const FEATURES: usize = 4;
 /// One thread's scratch.
 pub(crate) struct PatchMaker<'a> {
     cloud: &'a Cloud,
-    geometry: &'a Geometry,
+    keypoints: &'a Geometry,
+    /// That of the patch in hand.
+    geometry: Geometry,
     /// Each neighbour's lot, and its place in the tree. The lowest lots make the patch.
     drawn: Vec<(u64, usize)>,
 }
 
 impl<'a> PatchMaker<'a> {
     pub(crate) fn new(cloud: &'a Cloud, geometry: &'a Geometry) -> Self {
-        Self { cloud, geometry, drawn: Vec::with_capacity(2 * geometry.points) }
+        Self {
+            cloud,
+            keypoints: geometry,
+            geometry: *geometry,
+            drawn: Vec::with_capacity(2 * geometry.points),
+        }
     }
 
     pub(crate) fn bytes(geometry: &Geometry) -> usize {
         2 * geometry.points * size_of::<(u64, usize)>()
     }
 
-    /// Fills `features`, `[points, 4]`, with patch `index` of the shuffle `centres`. `neighbours` picks among
-    /// too many; too few are repeated in turn.
+    /// Fills `features`, `[points, 4]`, with patch `index` of the shuffle `centres`, in which a keypoint's patches follow
+    /// each other. `neighbours` picks among too many; too few are repeated in turn.
     pub(crate) fn fill(&mut self, centres: Key, neighbours: Key, index: usize, features: &mut [f32]) {
-        let (centre, lots) = (self.cloud.centre(centres, index), neighbours.with(index));
+        self.geometry = self.keypoints.of_patch(index);
+        self.fill_plain(
+            self.cloud.centre(centres, index / self.keypoints.radii()),
+            neighbours.with(index),
+            features,
+        );
+    }
+
+    fn fill_plain(&mut self, centre: usize, lots: Key, features: &mut [f32]) {
         self.draw(centre, lots, None);
         self.describe(centre, lots, None, features);
     }
@@ -35,9 +50,10 @@ impl<'a> PatchMaker<'a> {
     /// As [`fill`](Self::fill), where patches `2i` and `2i + 1` are disturbed views of one place.
     pub(crate) fn fill_view(&mut self, centres: Key, neighbours: Key, index: usize, features: &mut [f32]) {
         let (place, lots) = (self.cloud.centre(centres, index / 2), neighbours.with(index));
+        self.geometry = self.keypoints.of_patch(index / 2);
         let view = View::new(centres.with_name("view").with(index / 2), lots, self.geometry.radius);
         if !self.try_view(place, lots, &view, features) {
-            self.fill(centres, lots, index / 2, features);
+            self.fill_plain(place, lots.with(index / 2), features);
         }
     }
 
@@ -45,8 +61,7 @@ impl<'a> PatchMaker<'a> {
     /// scan's view has the same `shared` key.
     pub(crate) fn fill_seen(&mut self, place: usize, shared: Key, lots: Key, features: &mut [f32]) {
         if !self.try_view(place, lots, &View::new(shared, lots, self.geometry.radius).uncut(), features) {
-            self.draw(place, lots, None);
-            self.describe(place, lots, None, features);
+            self.fill_plain(place, lots, features);
         }
     }
 
@@ -71,15 +86,19 @@ impl<'a> PatchMaker<'a> {
         let (tree, points, origin, drawn) =
             (&self.cloud.tree, self.geometry.points, self.cloud.position(centre), &mut self.drawn);
         drawn.clear();
+        // No lot above this can still be among the lowest.
+        let mut highest = u64::MAX;
         // Centres were chosen by their distances in f32.
         tree.within(origin, view.map_or(self.geometry.reach() * (1.0 + 1e-7), View::reach), |place| {
             if drawn.len() == 2 * points {
-                drawn.select_nth_unstable(points);
+                highest = drawn.select_nth_unstable(points).1.0;
                 drawn.truncate(points);
             }
             let node = &tree.nodes()[place];
-            if place != centre && view.is_none_or(|view| view.sees(node.position - origin)) {
-                drawn.push((lots.with(node.id as usize).bits(), place));
+            let lot = lots.with(node.id as usize).bits();
+            if lot <= highest && place != centre && view.is_none_or(|view| view.sees(node.position - origin))
+            {
+                drawn.push((lot, place));
             }
         });
         drawn.sort_unstable();
@@ -87,7 +106,7 @@ impl<'a> PatchMaker<'a> {
     }
 
     fn describe(&self, centre: usize, lots: Key, view: Option<&View>, features: &mut [f32]) {
-        let (Self { cloud, geometry, drawn }, origin) = (self, self.cloud.position(centre));
+        let (Self { cloud, geometry, drawn, .. }, origin) = (self, self.cloud.position(centre));
         let mut own = cloud.normal(centre);
         if geometry.smoothing > 0.0 {
             let reach = geometry.smoothing * view.map_or(geometry.reach(), |view| view.radius);
@@ -111,7 +130,8 @@ impl<'a> PatchMaker<'a> {
                 offset.norm().min(1.0) as f32,
             ]);
         }
-        let distinct = drawn.len() * FEATURES;
+        // A keypoint's smallest patch may be empty, and is then all zeros.
+        let distinct = drawn.len().max(1) * FEATURES;
         for start in (distinct..features.len()).step_by(distinct) {
             features.copy_within(..distinct.min(features.len() - start), start);
         }

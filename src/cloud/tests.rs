@@ -4,8 +4,14 @@ use super::*;
 use crate::random::{Key, Purpose};
 use crate::testing::uniform;
 
-const GEOMETRY: Geometry =
-    Geometry { points: 64, radius: 0.3, voxel: 0.03, sensor: Some([0.0, 0.0, 2.0]), smoothing: 0.0 };
+const GEOMETRY: Geometry = Geometry {
+    points: 64,
+    radius: 0.3,
+    voxel: 0.03,
+    sensor: Some([0.0, 0.0, 2.0]),
+    smoothing: 0.0,
+    radius_ratio: 1.0,
+};
 const MAP_ORIGIN: Vector = Vector::new(701_362.56, 4_485_513.72, 312.0);
 
 fn prepare(points: &[Vector], normal: Option<[f64; 3]>, geometry: &Geometry) -> Result<Cloud> {

@@ -12,7 +12,7 @@ use super::survey::DistinctCount;
 use super::thin::ANCHOR_OFFSET;
 use crate::error::{Error, Result};
 use crate::formats::BUFFER_BYTES;
-use crate::formats::scan::{Facts, MAX_CLASS, Point, ScanFile};
+use crate::formats::scan::{Attributes, Facts, MAX_CLASS, Point, ScanFile};
 use crate::random::mix;
 use crate::size::{grouped, resident};
 
@@ -44,15 +44,26 @@ impl TilePoint {
     /// In cells of side `cell`, counted from the position `anchor`.
     fn new(point: &Point, anchor: [f64; 3], cell: f64, index: u32, class: i16) -> Self {
         let [y, x, height] = [1, 0, 2].map(|axis| (point.position[axis] - anchor[axis]) / cell);
-        let (place, attributes) = ([y, x].map(|place| place + ANCHOR_OFFSET), point.attributes);
+        let Attributes { intensity, returns, .. } = point.attributes;
+        Self {
+            index,
+            intensity: if intensity.is_finite() { intensity } else { 0.0 },
+            class,
+            returns,
+            ..Self::at([y, x].map(|place| place + ANCHOR_OFFSET), height as f32)
+        }
+    }
+
+    /// One without attributes, at a `place` in cells along y and x.
+    pub(super) fn at(place: [f64; 2], height: f32) -> Self {
         Self {
             cell: place.map(|place| place.floor() as i32),
             within: place.map(|place| (place - place.floor()) as f32),
-            height: height as f32,
-            index,
-            intensity: if attributes.intensity.is_finite() { attributes.intensity } else { 0.0 },
-            class,
-            returns: attributes.returns,
+            height,
+            index: 0,
+            intensity: 0.0,
+            class: NO_CLASS,
+            returns: [0; 2],
         }
     }
 
@@ -105,6 +116,8 @@ pub(crate) struct TileSurvey {
     pub(crate) facts: Facts,
     /// The side of a cell, in the units that the scan is read in.
     pub(super) cell: f64,
+    /// See [`Tile::growth`].
+    pub(crate) growth: f64,
     /// The position of the first point.
     anchor: [f64; 3],
     pub(super) extent: Extent,
@@ -147,6 +160,7 @@ impl TileSurvey {
             file,
             facts,
             cell,
+            growth: 1.0,
             anchor,
             extent,
             margin: None,
@@ -157,6 +171,16 @@ impl TileSurvey {
             has_intensity,
             has_returns,
         })
+    }
+
+    /// The same tile in cells that are so many times as wide.
+    pub(crate) fn grown(self, growth: f64) -> Result<Self> {
+        Ok(Self { growth, ..Self::of(self.file, self.cell * growth)? })
+    }
+
+    /// The tile's own points in an average [`SQUARE`] that has any.
+    pub(crate) fn points_a_square(&self) -> f64 {
+        self.facts.points as f64 / self.squares as f64
     }
 
     /// Refuses a tile that is plainly in other units than the setting `key`, which decides its cells.
@@ -189,7 +213,7 @@ impl TileSurvey {
 
     /// Of the loaded tile.
     pub(crate) fn bytes(&self) -> usize {
-        resident(self.points() * size_of::<TilePoint>()) + resident(self.cells * size_of::<Cell>())
+        Tile::bytes(self.points(), self.cells)
     }
 
     /// What loading holds besides.
@@ -209,14 +233,7 @@ impl TileSurvey {
                 points.push(TilePoint::new(&point, self.anchor, self.cell, points.len() as u32, NO_CLASS))
             })?;
         }
-        points.par_sort_unstable_by_key(|point| (point.cell, point.index));
-        let mut cells = Vec::<Cell>::with_capacity(self.cells);
-        for (point, first_point) in points.iter().zip(0..) {
-            if cells.last().is_none_or(|last| last.place != point.cell) {
-                cells.push(Cell { place: point.cell, first_point });
-            }
-        }
-        Ok(Tile { points, cells, own_points: self.facts.points })
+        Ok(Tile { own_points: self.facts.points, ..Tile::new(points, self.cells, self.growth) })
     }
 }
 
@@ -226,6 +243,8 @@ pub(crate) struct Tile {
     pub(crate) cells: Vec<Cell>,
     /// Those of the tile's own file.
     pub(crate) own_points: usize,
+    /// How many times as wide its cells are as those of a dense tile.
+    pub(crate) growth: f64,
 }
 
 /// A square of a tile, in cells.
@@ -238,6 +257,40 @@ pub(crate) struct Square {
 }
 
 impl Tile {
+    /// Of `points` in any order, which lie in up to so many `cells`.
+    pub(super) fn new(mut points: Vec<TilePoint>, cells: usize, growth: f64) -> Self {
+        points.par_sort_unstable_by_key(|point| (point.cell, point.index));
+        let mut cells = Vec::<Cell>::with_capacity(cells);
+        for (point, first_point) in points.iter().zip(0..) {
+            if cells.last().is_none_or(|last| last.place != point.cell) {
+                cells.push(Cell { place: point.cell, first_point });
+            }
+        }
+        Self { own_points: points.len(), points, cells, growth }
+    }
+
+    pub(crate) fn bytes(points: usize, cells: usize) -> usize {
+        resident(points * size_of::<TilePoint>()) + resident(cells * size_of::<Cell>())
+    }
+
+    /// How many [`SQUARE`]s hold points.
+    pub(crate) fn squares(&self) -> usize {
+        super::raster::pages(self, SQUARE).len()
+    }
+
+    /// The median intensity of the tile's own single returns, which are the least changed by what covers the land.
+    /// `None` if that is not above 0.
+    pub(crate) fn typical_intensity(&self) -> Option<f32> {
+        const SAMPLE: usize = 4096;
+        let own = self.points.iter().filter(|point| self.owns(point));
+        let has_single = own.clone().any(|point| point.returns[1] <= 1);
+        let single = own.filter(|point| point.returns[1] <= 1 || !has_single);
+        let step = single.clone().count().div_ceil(SAMPLE).max(1);
+        let mut sample: Vec<_> = single.step_by(step).map(|point| point.intensity).collect();
+        sample.sort_unstable_by(f32::total_cmp);
+        sample.get(sample.len() / 2).copied().filter(|&median| median > 0.0)
+    }
+
     /// Whether `point` is of the tile's own file, and not of its margin.
     pub(crate) fn owns(&self, point: &TilePoint) -> bool {
         (point.index as usize) < self.own_points

@@ -1,82 +1,24 @@
 //! Blocks of points with their features and labels, as a segmentation network takes them.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::Serialize;
 
 use super::Piece;
+use super::block_writer::{BlockWriter, Jitter, Surroundings};
 use super::tiles::{Cutter, random_square};
-use crate::cloud::{GROUNDS, RASTER_BYTES, SQUARE, Tile, TilePoint, TileSurvey, ground_bytes, grounds};
+use super::vocabulary::{UNASSIGNED, Vocabulary, class_counts};
+use crate::cloud::{SQUARE, Tile, TileSurvey, aerial};
 use crate::config::Choice;
 use crate::error::{Error, Result};
 use crate::formats::scan::ScanFile;
 use crate::random::Key;
-use crate::size::{counted, grouped};
+use crate::size::{counted, grouped, resident};
 
-/// In LAS, "unassigned".
-const UNASSIGNED: i16 = 1;
-
-/// What a point may carry besides its position and its heights above the ground.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Feature {
-    Intensity,
-    Returns,
-}
-
-impl Choice for Feature {
-    const ALL: &[Self] = &[Self::Intensity, Self::Returns];
-
-    fn name(self) -> &'static str {
-        ["intensity", "returns"][self as usize]
-    }
-}
-
-impl Feature {
-    fn is_in(self, survey: &TileSurvey) -> bool {
-        [survey.has_intensity, survey.has_returns][self as usize]
-    }
-}
-
-/// What goes into a model and what comes out.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Vocabulary {
-    /// The codes that files use.
-    pub(crate) classes: Vec<i16>,
-    pub(crate) features: Vec<Feature>,
-}
-
-impl Vocabulary {
-    /// All that these tiles have. LAS's "unassigned" is a class only where there is just one other.
-    pub(super) fn of(surveys: &[TileSurvey]) -> Self {
-        let mut classes: Vec<_> = class_counts(surveys).into_keys().collect();
-        if classes.len() > 2 && surveys.iter().any(|survey| survey.facts.is_las()) {
-            classes.retain(|&class| class != UNASSIGNED);
-        }
-        let features =
-            Feature::ALL.iter().copied().filter(|feature| surveys.iter().all(|survey| feature.is_in(survey)));
-        Self { classes, features: features.collect() }
-    }
-
-    /// The values of a point.
-    pub(crate) fn width(&self) -> usize {
-        3 + GROUNDS + self.features.iter().map(|&feature| [1, 3][feature as usize]).sum::<usize>()
-    }
-
-    pub(crate) fn label(&self, class: i16) -> Option<usize> {
-        self.classes.iter().position(|&known| known == class)
-    }
-}
-
-fn class_counts(surveys: &[TileSurvey]) -> BTreeMap<i16, usize> {
-    let mut counts = BTreeMap::new();
-    surveys
-        .iter()
-        .flat_map(|survey| &survey.classes)
-        .for_each(|(class, count)| *counts.entry(*class).or_insert(0) += count);
-    counts
-}
+/// With `model.any_sensor`, blocks grow until an average one fills this share of a sample.
+const LEAST_FILL: f64 = 0.5;
+/// They grow by this factor at most.
+const MAX_GROWTH: f64 = 6.0;
 
 /// Whether a tile has labels at all: many a LAS file calls every point unassigned.
 pub(crate) fn check_labelled(survey: &TileSurvey) -> Result<()> {
@@ -100,31 +42,28 @@ pub(crate) struct Blocks {
     pub(crate) block: f64,
     /// The natural logarithm of the most that training scales heights and intensities by.
     pub(crate) jitter: f64,
+    /// Whether training thins tiles, bends their ground, and changes their sensor.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) augment: bool,
+    /// Whether training adds simulated tiles, which have LAS's classes 2 to 6.
+    #[serde(skip)]
+    pub(super) is_simulating: bool,
     #[serde(skip)]
     pub(crate) vocabulary: Vocabulary,
 }
 
-/// Factors that vary a block in training.
-#[derive(Clone, Copy)]
-pub(super) struct Jitter {
-    stretch: f32,
-    brightness: f32,
-}
-
-impl Jitter {
-    pub(super) const NONE: Self = Self { stretch: 1.0, brightness: 1.0 };
-
-    /// The lowest eighth of a block stays as it is, since classes of vegetation are told by height there.
-    fn stretched(self, height: f32) -> f32 {
-        height + (self.stretch - 1.0) * (height - SQUARE as f32 / 8.0).max(0.0)
-    }
-}
-
-pub(super) type Grounds = Vec<[f32; GROUNDS]>;
-
 impl Blocks {
     pub(crate) fn survey(&self, file: ScanFile) -> Result<TileSurvey> {
-        TileSurvey::of(file, self.block / f64::from(SQUARE))?.in_units_of("data.block", self.block)
+        let survey = TileSurvey::of(file, self.block / f64::from(SQUARE))?;
+        let growth = self.growth(survey.points_a_square());
+        if growth > 1.0 { survey.grown(growth)? } else { survey }.in_units_of("data.block", self.block)
+    }
+
+    /// How many times `data.block` the blocks of a tile are, if one of that size would hold so many points. A block
+    /// costs the same however few it holds, so this keeps the time in proportion to the points.
+    pub(super) fn growth(&self, points_a_square: f64) -> f64 {
+        let most = if self.vocabulary.any_sensor { MAX_GROWTH } else { 1.0 };
+        (LEAST_FILL * self.points as f64 / points_a_square).sqrt().clamp(1.0, most)
     }
 
     /// As [`survey`](Self::survey), for training or scoring: a noise class that the model has is read too.
@@ -133,7 +72,12 @@ impl Blocks {
     }
 
     pub(crate) fn check_features(&self, survey: &TileSurvey) -> Result<()> {
-        match self.vocabulary.features.iter().find(|feature| !feature.is_in(survey)) {
+        match self
+            .vocabulary
+            .features
+            .iter()
+            .find(|feature| !self.vocabulary.any_sensor && !feature.is_in(survey))
+        {
             Some(feature) => Err(Error::file(
                 &survey.file.path,
                 format_args!(
@@ -151,41 +95,16 @@ impl Blocks {
         (index * self.points + shift) / count..((index + 1) * self.points + shift) / count
     }
 
-    /// A point's position in the unit cube (up, then the square's axes), its heights, and its features.
-    pub(super) fn describe(
-        &self,
-        point: &TilePoint,
-        grounds: [f32; GROUNDS],
-        place: [f32; 2],
-        jitter: Jitter,
-        values: &mut [f32],
-    ) {
-        let mut values = values.iter_mut();
-        let mut put = |value: f32| *values.next().expect("a point's width") = value;
-        let heights = grounds.map(|ground| jitter.stretched(point.height - ground));
-        put(((heights[GROUNDS - 1] + 0.5) / SQUARE as f32).clamp(0.0, 1.0));
-        place.into_iter().for_each(&mut put);
-        // A logarithm keeps both a kerb and a tree within a small range.
-        heights.into_iter().for_each(|height| put((8.0 * height).max(0.0).ln_1p() / 2.0));
-        let [number, of] = point.returns;
-        for feature in &self.vocabulary.features {
-            match feature {
-                Feature::Intensity => {
-                    put((point.intensity.abs() * jitter.brightness).ln_1p().copysign(point.intensity))
-                }
-                Feature::Returns => {
-                    [f32::from(number <= 1), f32::from(number >= of), f32::from(of.max(1)).ln()]
-                        .into_iter()
-                        .for_each(&mut put)
-                }
-            }
-        }
+    /// Of the notes on a tile of so many cells and labelled points, and of what making them holds besides.
+    pub(super) fn notes_bytes_of(&self, cells: usize, centres: usize) -> [usize; 2] {
+        let [held, making] = Surroundings::bytes(cells, &self.vocabulary);
+        [held + resident(centres * size_of::<u32>()), making]
     }
 }
 
 impl Cutter for Blocks {
     /// With the points of the model's classes.
-    type Notes = (Grounds, Vec<u32>);
+    type Notes = (Surroundings, Vec<u32>);
 
     fn shapes(&self) -> Vec<Vec<usize>> {
         vec![vec![self.points, self.vocabulary.width()], vec![self.points]]
@@ -200,7 +119,7 @@ impl Cutter for Blocks {
     }
 
     fn announce(&self, surveys: &[TileSurvey]) -> Result<()> {
-        let Vocabulary { classes, features } = &self.vocabulary;
+        let Vocabulary { classes, features, .. } = &self.vocabulary;
         for survey in surveys {
             check_labelled(survey).and_then(|()| self.check_features(survey))?;
             if self.centres(survey) == 0 {
@@ -214,7 +133,10 @@ impl Cutter for Blocks {
             }
         }
         let counts = class_counts(surveys);
-        if let Some(absent) = classes.iter().find(|class| !counts.contains_key(class)) {
+        let is_simulated = |class| self.is_simulating && aerial::CLASSES.contains(class);
+        if let Some(absent) =
+            classes.iter().find(|class| !counts.contains_key(class) && !is_simulated(*class))
+        {
             return Err(Error::Usage(format!(
                 "model.classes: no tile has a point of class {absent}; remove it, or add a tile with it"
             )));
@@ -243,17 +165,21 @@ impl Cutter for Blocks {
             || (0..).zip(&tile.points).filter(|(_, point)| self.vocabulary.label(point.class).is_some());
         let mut centres = Vec::with_capacity(labelled().count());
         centres.extend(labelled().map(|(index, _)| index));
-        (grounds(tile), centres)
+        (Surroundings::of(tile, &self.vocabulary), centres)
     }
 
     fn notes_bytes(&self, survey: &TileSurvey) -> [usize; 2] {
-        [ground_bytes(survey) + crate::size::resident(self.centres(survey) * size_of::<u32>()), RASTER_BYTES]
+        self.notes_bytes_of(survey.cells, self.centres(survey))
+    }
+
+    fn cutting_bytes(&self) -> usize {
+        BlockWriter::bytes(&self.vocabulary, self.points)
     }
 
     fn cut(
         &self,
         tile: &Tile,
-        (grounds, centres): &Self::Notes,
+        (surroundings, centres): &Self::Notes,
         key: Key,
         piece: &Piece,
         values: &mut [f32],
@@ -261,26 +187,23 @@ impl Cutter for Blocks {
         let centre = &tile.points[centres[key.with_name("centre").below(centres.len())] as usize];
         let factor = |name| (self.jitter as f32 * (2.0 * key.with_name(name).unit() - 1.0)).exp();
         let square = random_square(centre.place(), (SQUARE as f32 * factor("side").sqrt()).into(), key);
-        let (jitter, width) =
-            (Jitter { stretch: factor("height"), brightness: factor("intensity") }, self.vocabulary.width());
         let (mut count, mut seen) = (0, 0);
         tile.for_each_in(&square, |_, _, _| count += 1);
         let shift = (key.with_name("phase").unit() * count as f32) as usize % count.max(1);
-        tile.for_each_in(&square, |cell, point, place| {
-            let point = &tile.points[point];
-            for slot in self.slots(seen, count, shift) {
-                match piece.array {
-                    0 => self.describe(
-                        point,
-                        grounds[cell],
-                        place,
-                        jitter,
-                        &mut values[slot * width..][..width],
-                    ),
-                    _ => values[slot] = self.vocabulary.label(point.class).map_or(-1.0, |label| label as f32),
-                }
-            }
+        let mut next_slots = || {
             seen += 1;
-        });
+            self.slots(seen - 1, count, shift)
+        };
+        if piece.array == 0 {
+            let jitter = Jitter { stretch: factor("height"), brightness: factor("intensity") };
+            let mut writer = BlockWriter::new(&self.vocabulary, (tile, surroundings), jitter, values);
+            tile.for_each_in(&square, |cell, point, place| writer.add(next_slots(), cell, point, place));
+            writer.finish();
+        } else {
+            let label = |point: usize| {
+                self.vocabulary.label(tile.points[point].class).map_or(-1.0, |label| label as f32)
+            };
+            tile.for_each_in(&square, |_, point, _| values[next_slots()].fill(label(point)));
+        }
     }
 }

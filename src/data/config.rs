@@ -11,6 +11,7 @@ use super::listing::{IMAGES, SCANS, holds_arrays, list_files};
 use super::noise::WithNoise;
 use super::simulated::Simulated;
 use super::tiles::Tiles;
+use super::varied::Varied;
 use super::{
     Arrays, Blocks, Contents, Fingerprint, Layout, Occupancy, Scans, Schema, Source, SupervisedData,
     Vocabulary, check_labelled,
@@ -33,7 +34,7 @@ pub(crate) struct DataConfig {
     /// Files and folders; `None` is the built-in sample.
     pub(crate) path: Option<Vec<PathBuf>>,
     pub(crate) validation: Option<Vec<PathBuf>>,
-    /// Whether to train on simulated scans where there is no `path`.
+    /// Whether to train on simulated scans where there is no `path`, or on simulated tiles beside the others.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) simulated: bool,
     #[serde(flatten)]
@@ -78,6 +79,9 @@ impl Preparation {
             smoothing: settings
                 .number("data.smoothing", "a share from 0 to 1", |share| (0.0..=1.0).contains(&share))?
                 .unwrap_or(0.0),
+            radius_ratio: settings
+                .number("data.radius_ratio", "a factor from 1 to 4", |ratio| (1.0..=4.0).contains(&ratio))?
+                .unwrap_or(1.0),
             sensor: settings.numbers("data.sensor", "a position, as in [0, 0, 1.5]", is_coordinate)?,
         }))
     }
@@ -102,6 +106,8 @@ impl Preparation {
             jitter: settings
                 .number("data.jitter", "a number from 0 to 1", |jitter| (0.0..=1.0).contains(&jitter))?
                 .unwrap_or(0.0),
+            augment: settings.flag("data.augment")?.unwrap_or(false),
+            is_simulating: false,
             vocabulary,
         }))
     }
@@ -127,11 +133,11 @@ impl Preparation {
 impl DataConfig {
     /// With the `preparation` that the model has read.
     pub(crate) fn read(settings: &mut Settings, preparation: Preparation) -> Result<Self> {
-        let takes_patches = matches!(preparation, Preparation::Patches(_));
+        let can_simulate = matches!(preparation, Preparation::Patches(_) | Preparation::Blocks(_));
         Ok(Self {
             path: settings.paths("data.path")?,
             validation: settings.paths("data.validation")?,
-            simulated: takes_patches && settings.flag("data.simulated")?.unwrap_or(false),
+            simulated: can_simulate && settings.flag("data.simulated")?.unwrap_or(false),
             preparation,
         })
     }
@@ -182,7 +188,12 @@ impl DataConfig {
             Preparation::Supervised(_) => unreachable!("it has sources of its own"),
             Preparation::Blocks(blocks) => {
                 let surveys = self.scans(files).map(|file| blocks.survey_labelled(file));
-                Box::new(Tiles::new(surveys.collect::<Result<_>>()?, blocks.clone(), seed, batch))
+                let cutter = Blocks { is_simulating: self.simulated, ..blocks.clone() };
+                let tiles = Tiles::new(surveys.collect::<Result<_>>()?, cutter, seed, batch);
+                match blocks.augment || self.simulated {
+                    true => Box::new(Varied::new(tiles, seed)?),
+                    false => Box::new(tiles),
+                }
             }
         })
     }
@@ -191,7 +202,7 @@ impl DataConfig {
     pub(crate) fn for_validation(&self) -> Self {
         let mut preparation = self.preparation.clone();
         match &mut preparation {
-            Preparation::Blocks(blocks) => blocks.jitter = 0.0,
+            Preparation::Blocks(blocks) => (blocks.jitter, blocks.augment) = (0.0, false),
             Preparation::Supervised(data) => data.augment = false,
             _ => {}
         }

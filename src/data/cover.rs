@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::blocks::{Blocks, Grounds, Jitter};
+use super::block_writer::{BlockWriter, Jitter, Surroundings};
+use super::blocks::Blocks;
+use super::tiles::Cutter;
 use super::{Footprint, Piece, Source};
-use crate::cloud::{RASTER_BYTES, SQUARE, Tile, TileSurvey, ground_bytes, grounds};
+use crate::cloud::{SQUARE, Tile, TileSurvey};
 use crate::error::Result;
-use crate::ops::kernel::for_each;
+use crate::ops::kernel::{for_each, workers};
 use crate::schedule::plan::Plan;
 
 const STEP: i32 = SQUARE / 2;
@@ -19,7 +21,7 @@ pub(crate) struct Cover {
     blocks: Blocks,
     survey: TileSurvey,
     shapes: Vec<Vec<usize>>,
-    loaded: Option<(Tile, Grounds)>,
+    loaded: Option<(Tile, Surroundings)>,
     samples: Vec<Sample>,
 }
 
@@ -38,7 +40,7 @@ impl Cover {
         Self { blocks: blocks.clone(), survey, shapes, loaded: None, samples: Vec::new() }
     }
 
-    fn loaded(&self) -> &(Tile, Grounds) {
+    fn loaded(&self) -> &(Tile, Surroundings) {
         self.loaded.as_ref().expect("a source is opened first")
     }
 
@@ -97,15 +99,17 @@ impl Source for Cover {
         1
     }
 
-    fn footprint(&self, _: &Plan) -> Footprint {
+    fn footprint(&self, plan: &Plan) -> Footprint {
         let lists = self.batch() * 2 * size_of::<Sample>();
-        let tile =
-            self.survey.bytes() + ground_bytes(&self.survey) + self.survey.reading_bytes() + RASTER_BYTES;
+        let surroundings: usize =
+            Surroundings::bytes(self.survey.cells, &self.blocks.vocabulary).iter().sum();
+        let tile = self.survey.bytes() + surroundings + self.survey.reading_bytes();
         // Whoever classifies the tile holds votes and a label for each point.
         let votes = self.survey.points()
             * (self.blocks.vocabulary.classes.len() * size_of::<f32>() + size_of::<u16>());
         let resident = tile + lists + votes;
-        Footprint { opening: resident, resident, beginning: resident, filling: 0 }
+        let filling = workers(plan.threads, plan.chunk) * self.blocks.cutting_bytes();
+        Footprint { opening: resident, resident, beginning: resident, filling }
     }
 
     fn open(&mut self, _: &Plan) -> Result<()> {
@@ -123,8 +127,8 @@ impl Source for Cover {
             let parts = count_points(&tile, &rows(&tile, centre)).div_ceil(self.blocks.points);
             self.samples.extend((0..parts).map(|part| (centre, [part, parts])));
         }
-        let grounds = grounds(&tile);
-        self.loaded = Some((tile, grounds));
+        let surroundings = Surroundings::of(&tile, &self.blocks.vocabulary);
+        self.loaded = Some((tile, surroundings));
         Ok(())
     }
 
@@ -133,7 +137,7 @@ impl Source for Cover {
     }
 
     fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
-        let ((tile, grounds), width) = (self.loaded(), self.blocks.vocabulary.width());
+        let ((tile, surroundings), width) = (self.loaded(), self.blocks.vocabulary.width());
         let samples = self.samples[piece.samples.clone()]
             .iter()
             .zip(values.chunks_exact_mut(self.blocks.points * width));
@@ -141,11 +145,10 @@ impl Source for Cover {
             samples,
             || (),
             |(), (&sample, values)| {
-                self.deal(sample, |slots, cell, point, place| {
-                    for values in values[slots.start * width..slots.end * width].chunks_exact_mut(width) {
-                        self.blocks.describe(&tile.points[point], grounds[cell], place, Jitter::NONE, values);
-                    }
-                });
+                let mut writer =
+                    BlockWriter::new(&self.blocks.vocabulary, (tile, surroundings), Jitter::NONE, values);
+                self.deal(sample, |slots, cell, point, place| writer.add(slots, cell, point, place));
+                writer.finish();
             },
         );
         Ok(())
@@ -168,8 +171,9 @@ mod tests {
         let (path, values) = (folder.path().join("tile.npy"), crate::testing::uniform(0, 3 * POINTS));
         let file = npy::create(&path, Element::F32, &[POINTS, 3], false).unwrap();
         file.finish_with(bytemuck::cast_slice(&values)).unwrap();
-        let vocabulary = Vocabulary { classes: vec![2, 6], features: Vec::new() };
-        let blocks = Blocks { points: 64, block: 1.5, jitter: 0.0, vocabulary };
+        let vocabulary = Vocabulary { classes: vec![2, 6], features: Vec::new(), any_sensor: false };
+        let blocks =
+            Blocks { points: 64, block: 1.5, jitter: 0.0, augment: false, is_simulating: false, vocabulary };
         let mut cover = Cover::new(&blocks, blocks.survey(ScanFile::at(&path)).unwrap());
         cover.open(&Plan::lean(Strategy::Fused, 1, 1)).unwrap();
 

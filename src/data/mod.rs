@@ -2,6 +2,7 @@
 
 mod arrays;
 mod batch;
+mod block_writer;
 mod blocks;
 mod cache;
 mod cases;
@@ -29,6 +30,8 @@ mod supervised;
 mod synthetic;
 mod tiles;
 mod transpose;
+mod varied;
+mod vocabulary;
 mod volumes;
 
 use std::ops::Range;
@@ -36,7 +39,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use arrays::Arrays;
 pub(crate) use batch::{Batch, DryBatch};
-pub(crate) use blocks::{Blocks, Feature, Vocabulary, check_labelled};
+pub(crate) use blocks::{Blocks, check_labelled};
 pub(crate) use cases::CasePaths;
 pub(crate) use config::{DataConfig, MAX_CLASSES, MAX_POINTS, Preparation};
 pub(crate) use contents::{Contents, MAX_OUTPUT_CLASSES};
@@ -49,6 +52,7 @@ pub(crate) use schema::{ArraySpec, Axis, Layout, Schema, ShapeRule, Values};
 pub(crate) use supervised::{BuiltIn, SupervisedData};
 pub(crate) use synthetic::Synthetic;
 pub(crate) use transpose::{BLOCK_BYTES, Slab};
+pub(crate) use vocabulary::{Feature, Vocabulary};
 
 use crate::error::Result;
 use crate::formats::scan::Facts;

@@ -82,11 +82,21 @@ impl Scans {
         self.scans.iter().map(|scan| scan.survey.thinned_bound).max().unwrap_or(0)
     }
 
-    pub(crate) fn with_batch(self, batch: usize) -> Self {
-        Self { batch, ..self }
+    /// With a batch of all the patches of so many keypoints.
+    pub(crate) fn with_keypoints(self, keypoints: usize) -> Self {
+        Self { batch: keypoints * self.radii(), ..self }
     }
 
-    /// The centre of a patch of the current batch.
+    pub(crate) fn keypoints(&self) -> usize {
+        self.batch / self.radii()
+    }
+
+    /// The patches of a keypoint.
+    pub(crate) fn radii(&self) -> usize {
+        self.geometry.radii()
+    }
+
+    /// The place of a keypoint of the current batch.
     pub(crate) fn keypoint(&self, index: usize) -> Vector {
         self.cloud().keypoint(Key::new(self.seed, Purpose::Keypoints).with(self.step), index)
     }

@@ -91,7 +91,7 @@ impl Source for Simulated {
                     self.scenes[place % SCENES].as_ref().expect("a batch begins before it is filled");
                 let (centre, shared) =
                     (pair.place(places, place / SCENES)[side], places.with_name("view").with(place));
-                PatchMaker::new(&pair.clouds[side], &self.geometry).fill_seen(
+                PatchMaker::new(&pair.clouds[side], &self.geometry.of_patch(place / SCENES)).fill_seen(
                     centre,
                     shared,
                     neighbours.with(index),

@@ -6,7 +6,7 @@ use super::{Footprint, Piece, Source, listing_bytes};
 use crate::cloud::{Square, Tile, TileSurvey};
 use crate::error::Result;
 use crate::formats::scan::Facts;
-use crate::ops::kernel::for_each;
+use crate::ops::kernel::{for_each, workers};
 use crate::random::{Key, Purpose};
 use crate::schedule::plan::Plan;
 use crate::size::counted;
@@ -36,6 +36,11 @@ pub(super) trait Cutter: Send + Sync {
     /// Of the notes, and of what making them holds besides.
     fn notes_bytes(&self, survey: &TileSurvey) -> [usize; 2];
 
+    /// What cutting one sample holds.
+    fn cutting_bytes(&self) -> usize {
+        0
+    }
+
     /// `values` is one sample of `piece`, zeroed. The same `key` must give the same square for every array.
     fn cut(&self, tile: &Tile, notes: &Self::Notes, key: Key, piece: &Piece, values: &mut [f32]);
 }
@@ -47,6 +52,25 @@ pub(super) fn random_square(place: [f64; 2], side: f64, key: Key) -> Square {
         ((std::f64::consts::TAU * draw("turn")).sin_cos(), (draw("mirror") - 0.5).signum());
     let centre = [(0, "y"), (1, "x")].map(|(axis, name)| place[axis] + (draw(name) - 0.5) * side / 2.0);
     Square { centre, side, axes: [[cos, sin], [-sin * mirror, cos * mirror]] }
+}
+
+/// Fills each sample of `piece` from the tile that `choose` gives for its key, which follows from the `step`'s.
+pub(super) fn cut_each<'a, C: Cutter<Notes: 'a>>(
+    cutter: &C,
+    step: Key,
+    piece: &Piece,
+    values: &mut [f32],
+    choose: impl Fn(Key) -> &'a (Tile, C::Notes) + Sync,
+) {
+    let samples = piece.samples.clone().zip(values.chunks_exact_mut(values.len() / piece.samples.len()));
+    for_each(
+        samples,
+        || (),
+        |(), (sample, values)| {
+            let (tile, notes) = choose(step.with(sample));
+            cutter.cut(tile, notes, step.with(sample), piece, values);
+        },
+    );
 }
 
 pub(super) struct Tiles<C: Cutter> {
@@ -87,6 +111,22 @@ impl<C: Cutter> Tiles<C> {
         self.surveys.len().div_ceil(self.group_len)
     }
 
+    pub(super) fn cutter(&self) -> &C {
+        &self.cutter
+    }
+
+    /// How many groups came before that of `step`.
+    pub(super) fn turn(&self, step: usize) -> usize {
+        step.saturating_sub(1) / self.group_steps
+    }
+
+    /// Any tile of the group, each as likely as another.
+    pub(super) fn member(&self, key: Key) -> (&TileSurvey, &(Tile, C::Notes)) {
+        let (&index, member) =
+            self.group.iter().nth(key.below(self.group.len())).expect("the draw is below the count");
+        (&self.surveys[index], member)
+    }
+
     /// A tile of the group, by its share of the centres.
     fn choose(&self, key: Key) -> &(Tile, C::Notes) {
         let centres = |index: &usize| self.cutter.centres(&self.surveys[*index]);
@@ -114,7 +154,7 @@ impl<C: Cutter> Source for Tiles<C> {
         self.groups() * self.group_steps
     }
 
-    fn footprint(&self, _: &Plan) -> Footprint {
+    fn footprint(&self, plan: &Plan) -> Footprint {
         let mut sizes: Vec<_> =
             self.surveys.iter().map(|survey| survey.bytes() + self.cutter.notes_bytes(survey)[0]).collect();
         sizes.sort_unstable();
@@ -127,7 +167,8 @@ impl<C: Cutter> Source for Tiles<C> {
         // A decoder's small blocks come on top of the pages that the allocator keeps from any earlier peak.
         let resident = resident + most(&TileSurvey::reading_bytes);
         let beginning = resident + most(&|survey| self.cutter.notes_bytes(survey)[1]);
-        Footprint { opening: resident, resident, beginning, filling: 0 }
+        let filling = workers(plan.threads, plan.chunk) * self.cutter.cutting_bytes();
+        Footprint { opening: resident, resident, beginning, filling }
     }
 
     fn open(&mut self, _: &Plan) -> Result<()> {
@@ -146,7 +187,7 @@ impl<C: Cutter> Source for Tiles<C> {
     }
 
     fn begin(&mut self, step: usize) -> Result<usize> {
-        let (turn, count) = (step.saturating_sub(1) / self.group_steps, self.surveys.len());
+        let (turn, count) = (self.turn(step), self.surveys.len());
         let order = Key::new(self.seed, Purpose::EpochOrder).with(turn / self.groups());
         // The last group of an epoch is filled up from the first.
         let members: Vec<_> = (turn % self.groups() * self.group_len..)
@@ -167,16 +208,8 @@ impl<C: Cutter> Source for Tiles<C> {
     }
 
     fn fill(&self, piece: &Piece, values: &mut [f32]) -> Result<()> {
-        let samples = piece.samples.clone().zip(values.chunks_exact_mut(values.len() / piece.samples.len()));
-        for_each(
-            samples,
-            || (),
-            |(), (sample, values)| {
-                let key = Key::new(self.seed, Purpose::Squares).with(self.step).with(sample);
-                let (tile, notes) = self.choose(key);
-                self.cutter.cut(tile, notes, key, piece, values);
-            },
-        );
+        let step = Key::new(self.seed, Purpose::Squares).with(self.step);
+        cut_each(&self.cutter, step, piece, values, |key| self.choose(key));
         Ok(())
     }
 }

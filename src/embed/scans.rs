@@ -93,12 +93,13 @@ impl TrainedModel {
         Ok(serde_json::to_string(&task.run(&self.config, &mut ())?).expect("plain data"))
     }
 
-    /// A class for each point that [`read_scan`] gives of its one scan. Those that LAS calls noise keep theirs.
+    /// A class for each point that [`read_scan`] gives of its one scan. Those that LAS calls noise keep theirs, and
+    /// `relabels_all` is as `--relabel-all`.
     ///
     /// # Errors
     /// As the command.
-    pub fn segment(&self) -> Result<Values> {
-        let (mut classes, facts) = segment::in_memory(&self.config, &self.scans[0])?;
+    pub fn segment(&self, relabels_all: bool) -> Result<Values> {
+        let (mut classes, facts) = segment::in_memory(&self.config, &self.scans[0], relabels_all)?;
         let is_kept = |class: i16| {
             NOISE_CLASSES.iter().zip(facts.noise).any(|(&noise, count)| noise == class && count > 0)
         };

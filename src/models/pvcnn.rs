@@ -44,7 +44,7 @@ impl Config {
                 format!("{} is listed twice; list each class once", classes[twice]),
             ));
         }
-        let mut features = settings.choices("model.features")?.unwrap_or(Feature::ALL.into());
+        let mut features = settings.choices("model.features")?.unwrap_or(Feature::MEASURED.into());
         features.sort();
         features.dedup();
         let widths = settings
@@ -69,6 +69,7 @@ impl Config {
             vocabulary: Vocabulary {
                 classes: classes.into_iter().map(|class| class as i16).collect(),
                 features,
+                any_sensor: settings.flag("model.any_sensor")?.unwrap_or(false),
             },
             widths,
             resolutions,

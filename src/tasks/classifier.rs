@@ -1,14 +1,29 @@
 //! A class for every point of a tile, by the votes of the overlapping blocks that hold it.
 
-use crate::cloud::{Tile, TileSurvey};
+use std::ops::RangeInclusive;
+
+use crate::cloud::{SQUARE, Tile, TileSurvey};
 use crate::data::{Batch, Blocks, Cover, Source};
 use crate::error::Result;
 use crate::models::state::values;
 use crate::models::{Part, Work, most_likely};
+use crate::pretrained;
+use crate::render::plot::short;
 use crate::schedule::plan::{Plan, Strategy};
 use crate::schedule::planner::Job;
 use crate::size::{Bytes, counted};
 use crate::train::{Progress, RunConfig, Workload};
+
+/// A point is unsure if no class has this share of its votes.
+const SURE_SHARE: f32 = 0.6;
+/// The built-in model is unsure of fewer points than this share in each tile that it was trained on.
+const MAX_UNSURE: f64 = 0.15;
+/// The points a square metre that it was trained on, with some room.
+const KNOWN_DENSITIES: RangeInclusive<f64> = 0.2..=150.0;
+
+pub(super) fn is_built_in(config: &RunConfig) -> bool {
+    config.model.weights.as_deref().and_then(pretrained::find).is_some()
+}
 
 /// Classifies tiles, one after another.
 pub(super) struct Classifier<'a> {
@@ -74,9 +89,37 @@ impl<'a> Classifier<'a> {
             }
             progress.advance(chunk.end, "");
         }
+        if is_built_in(config)
+            && let Some(reason) = unfamiliarity(cover.tile(), blocks.block, votes.chunks(classes))
+        {
+            log::warn!(
+                "{}: this is unlike the aerial lidar that the model was trained on, since {reason}. Check that its units are metres \
+                 or are stated, look at the result, or fine-tune the model on a labelled tile",
+                path.display()
+            );
+        }
         let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
         drop(votes);
         Ok(take(cover.tile(), labels))
+    }
+}
+
+/// What sets a tile apart from the built-in model's training data, given the side of a `block` and each point's `votes`.
+fn unfamiliarity<'a>(tile: &Tile, block: f64, votes: impl Iterator<Item = &'a [f32]>) -> Option<String> {
+    let (cell, points) = (block * tile.growth / f64::from(SQUARE), tile.points.len() as f64);
+    let area = tile.cells.len() as f64 * cell * cell;
+    // Of a sparse tile's cells many are empty, so its density follows from its blocks.
+    let density =
+        points / if tile.growth > 1.0 { tile.squares() as f64 * (block * tile.growth).powi(2) } else { area };
+    let is_unsure = |votes: &[f32]| votes[most_likely(votes)] < SURE_SHARE * votes.iter().sum::<f32>();
+    let own = tile.points.iter().zip(votes).filter(|(point, _)| tile.owns(point));
+    let unsure = own.filter(|(_, votes)| is_unsure(votes)).count() as f64 / tile.own_points as f64;
+    if !KNOWN_DENSITIES.contains(&density) {
+        Some(format!("it has {} points a square metre", short(density)))
+    } else if area < block * block / 2.0 {
+        Some(format!("it covers only {} square metres", short(area)))
+    } else {
+        (unsure > MAX_UNSURE).then(|| format!("the model is unsure of {:.0}% of its points", 100.0 * unsure))
     }
 }
 

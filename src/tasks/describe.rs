@@ -23,9 +23,11 @@ use crate::train::{Progress, RunConfig, Workload};
 const WORK: Work = Work::Infer(Part::Encoder);
 
 pub(super) struct Description {
+    /// Of a descriptor.
+    pub(super) width: usize,
     /// In the scan's own frame, in the units that it is read in.
     pub(super) keypoints: Vec<Vector>,
-    /// A row of unit length for each.
+    /// A row of unit length for each: the codewords of its patches, which count alike. A last row may be unfinished.
     pub(super) descriptors: Vec<f32>,
 }
 
@@ -84,8 +86,8 @@ pub(super) fn survey(
 ) -> Result<Vec<Scans>> {
     let survey = |file| {
         let scan = Scans::survey([file].into_iter(), geometry, config.seed, keypoints)?;
-        let batch = keypoints.min(scan.most_points());
-        Ok(scan.with_batch(batch))
+        let keypoints = keypoints.min(scan.most_points());
+        Ok(scan.with_keypoints(keypoints))
     };
     files.into_iter().map(survey).collect()
 }
@@ -103,14 +105,14 @@ impl<'a> Describer<'a> {
         spare: impl Fn(Size) -> usize,
     ) -> Result<Self> {
         let most = |of: fn(&Scans) -> usize| scans.iter().map(of).max().expect("there is a scan");
-        let keypoints = most(Scans::batch);
+        let keypoints = most(Scans::keypoints);
         let largest = scans.iter().max_by_key(|scan| footprint(scan).opening).expect("there is a scan");
-        let largest = largest.unprepared().with_batch(keypoints);
+        let largest = largest.unprepared().with_keypoints(keypoints);
         // The scan that takes most to prepare need not be the one that takes most to keep.
         let besides =
             most(|scan| footprint(scan).resident) - footprint(&largest).resident + 2048 * scans.len();
         let workload = Workload::new(config, &largest, WORK);
-        let width = workload.output_shape()[0];
+        let width = workload.output_shape()[0] * largest.radii();
         let size = Size { keypoints, width };
         let workload = workload.holding(size.bytes() + spare(size) + besides);
         let plan = config.request().plan(&workload)?;
@@ -121,8 +123,9 @@ impl<'a> Describer<'a> {
     /// Prepares a scan, and describes none of it yet. Call this and the methods below on the plan's threads.
     pub(super) fn open(&self, mut scan: Scans) -> Result<OpenScan> {
         scan.open(&Plan { cached_files: 1, ..self.plan })?;
-        let most = scan.select(0, 1)?.centres().min(scan.batch());
+        let most = scan.select(0, 1)?.centres().min(scan.keypoints());
         let description = Description {
+            width: self.width,
             keypoints: Vec::with_capacity(most),
             descriptors: Vec::with_capacity(most * self.width),
         };
@@ -137,15 +140,16 @@ impl<'a> Describer<'a> {
         progress: &mut dyn Progress,
     ) -> Result<()> {
         let (Self { config, plan, width }, OpenScan { scan, most, description }) = (self, open);
-        let (done, wanted) = (description.keypoints.len(), wanted.min(*most));
+        let (radii, wanted) = (scan.radii(), wanted.min(*most));
+        let (codeword_len, done) = (width / radii, description.descriptors.len() * radii / width);
         let model = config.model.build(config.seed, Part::Encoder, &config.device())?;
-        let mut batch = Batch::begun(&*scan, *most, 1, plan, &config.device());
+        let mut batch = Batch::begun(&*scan, *most * radii, 1, plan, &config.device());
         progress.start(wanted, "keypoint");
-        for chunk in batch.split.chunks().filter(|chunk| (done..wanted).contains(&chunk.start)) {
-            for codeword in
-                values(model.infer(Part::Encoder, &mut batch, chunk.clone(), plan.strategy)?).chunks(*width)
+        for chunk in batch.split.chunks().filter(|chunk| (done..wanted * radii).contains(&chunk.start)) {
+            for codeword in values(model.infer(Part::Encoder, &mut batch, chunk.clone(), plan.strategy)?)
+                .chunks(codeword_len)
             {
-                let length = codeword.iter().map(|value| value * value).sum::<f32>().sqrt();
+                let length = (radii as f32 * codeword.iter().map(|value| value * value).sum::<f32>()).sqrt();
                 if !length.is_finite() {
                     return Err(super::overflow(
                         config.model.weights.as_deref().unwrap_or(Path::new("the scan")),
@@ -155,8 +159,10 @@ impl<'a> Describer<'a> {
                     .descriptors
                     .extend(codeword.iter().map(|value| value / length.max(f32::MIN_POSITIVE)));
             }
-            progress.advance(chunk.end.min(wanted), "");
-            description.keypoints.extend(chunk.map(|index| scan.keypoint(index)));
+            progress.advance((chunk.end / radii).min(wanted), "");
+            description
+                .keypoints
+                .extend((chunk.start / radii..chunk.end / radii).map(|index| scan.keypoint(index)));
         }
         Ok(())
     }
@@ -170,7 +176,8 @@ impl<'a> Describer<'a> {
 
     /// The keypoints of [`run`](Self::run) in the scan's stored coordinates, and their descriptors.
     fn run_stored(&self, scan: Scans, progress: &mut dyn Progress) -> Result<(Vec<[f64; 3]>, Vec<f32>)> {
-        let (units, (Description { keypoints, descriptors }, _)) = (scan.units(), self.run(scan, progress)?);
+        let (units, (Description { keypoints, descriptors, .. }, _)) =
+            (scan.units(), self.run(scan, progress)?);
         Ok((keypoints.iter().map(|&point| units.stored(point.into())).collect(), descriptors))
     }
 }

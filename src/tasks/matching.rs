@@ -35,7 +35,7 @@ fn nearest(queries: &[f32], others: &[f32], width: usize) -> Vec<usize> {
 
 /// Among the first so many keypoints of each scan, or among all if it has fewer.
 pub(super) fn mutual_matches(source: &Description, target: &Description, keypoints: usize) -> Vec<Match> {
-    let width = source.descriptors.len() / source.keypoints.len();
+    let width = source.width;
     let [ours, theirs] =
         [source, target].map(|scan| &scan.descriptors[..scan.keypoints.len().min(keypoints) * width]);
     let (there, back) = (nearest(ours, theirs, width), nearest(theirs, ours, width));

@@ -14,7 +14,7 @@ use super::store::Store;
 use crate::cloud::align::{self, Pose};
 use crate::cloud::pose_graph::{self, Edge, Limits, Solution};
 use crate::cloud::{Geometry, Scale, Vector};
-use crate::data::{Scans, Source};
+use crate::data::Scans;
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
 use crate::formats::scan::{MergedCopy, Motion, ScanFile, Units};
@@ -253,8 +253,9 @@ fn attempt(
     progress: &mut dyn Progress,
 ) -> Result<Attempt> {
     let (Trial { scans, radius, .. }, count, width) = (trial, files.len(), describer.width);
-    let bytes =
-        |scan: &Scans| Size { keypoints: scan.batch(), width }.bytes() + describe::footprint(scan).resident;
+    let bytes = |scan: &Scans| {
+        Size { keypoints: scan.keypoints(), width }.bytes() + describe::footprint(scan).resident
+    };
     let mut store = Store::new(width, scans.iter().map(bytes).sum())?;
     progress.start(count, "scan");
     for (scan, done) in scans.into_iter().zip(1..) {

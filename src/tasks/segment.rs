@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::classifier::Classifier;
+use super::classifier::{Classifier, is_built_in};
 use crate::cloud::{NO_CLASS, Tile, TileSurvey, add_margins};
 use crate::data::{Blocks, DataConfig, Preparation, listing_bytes};
 use crate::error::{Error, Result};
@@ -29,7 +29,7 @@ pub(crate) struct Segmented {
     pub(crate) points: usize,
     /// The points of each class.
     pub(crate) classes: BTreeMap<i16, usize>,
-    /// Those among `points` whose class was spared by `--keep`.
+    /// Those among `points` whose class was spared.
     pub(crate) kept_points: usize,
     /// Points that keep their classes, and are not among `points`.
     pub(crate) withheld_points: usize,
@@ -63,6 +63,12 @@ fn blocks_of(config: &RunConfig) -> Result<&Blocks> {
     }
 }
 
+/// The classes that a model leaves alone unless it is told otherwise. The built-in one knows none of LAS's above 6, and
+/// its users have not chosen its classes.
+pub(crate) fn spared_classes(config: &RunConfig) -> Option<RangeInclusive<i16>> {
+    is_built_in(config).then_some(7..=i16::MAX)
+}
+
 /// The class of each of the tile's own points, from the place of that among the `codes`, or else what `kept` makes of
 /// its old class.
 fn in_file_order(
@@ -79,13 +85,14 @@ fn in_file_order(
 }
 
 /// The class of each point that the model reads, in the file's order.
-pub(crate) fn in_memory(config: &RunConfig, scan: &Path) -> Result<(Vec<i16>, Facts)> {
+pub(crate) fn in_memory(config: &RunConfig, scan: &Path, relabels_all: bool) -> Result<(Vec<i16>, Facts)> {
     let blocks = blocks_of(config)?;
     let survey = blocks.survey(ScanFile::at(scan))?;
     let (facts, classifier) =
         (survey.facts.clone(), Classifier::plan(config, blocks, std::slice::from_ref(&survey), 0)?);
-    let take =
-        |tile: &Tile, labels: Vec<u16>| in_file_order(tile, &labels, &blocks.vocabulary.classes, |_| None);
+    let spared = spared_classes(config).filter(|_| !relabels_all);
+    let kept = |class| spared.as_ref().is_some_and(|spared| spared.contains(&class)).then_some(class);
+    let take = |tile: &Tile, labels: Vec<u16>| in_file_order(tile, &labels, &blocks.vocabulary.classes, kept);
     Ok((classifier.plan.run(|| classifier.run(survey, &mut (), take))?, facts))
 }
 

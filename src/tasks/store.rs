@@ -46,7 +46,7 @@ impl Store {
                 input.read_exact(bytemuck::cast_slice_mut(keypoint.as_mut_slice()))?;
             }
             input.read_exact(bytemuck::cast_slice_mut(&mut descriptors))?;
-            Ok(Description { keypoints, descriptors })
+            Ok(Description { width: self.width, keypoints, descriptors })
         })
     }
 

@@ -10,7 +10,7 @@ use crate::data::Preparation;
 use crate::error::Result;
 use crate::models::stored::carried_settings;
 
-const VOCABULARY: [&str; 2] = ["model.classes", "model.features"];
+const VOCABULARY: [&str; 3] = ["model.classes", "model.features", "model.any_sensor"];
 const LENGTHS: [&str; 2] = ["data.radius", "data.voxel"];
 
 impl RunConfig {
@@ -35,7 +35,7 @@ impl RunConfig {
     ) -> Result<Self> {
         let keys: &[&str] = match &self.data.preparation {
             Preparation::Supervised(_) => &FITTED_KEYS,
-            Preparation::Blocks(_) if !VOCABULARY.iter().all(|key| settings.has(key)) => &VOCABULARY,
+            Preparation::Blocks(_) if !VOCABULARY[..2].iter().all(|key| settings.has(key)) => &VOCABULARY,
             // A voxel gives the radius too.
             Preparation::Patches(geometry)
                 if !settings.has(LENGTHS[0]) && (!settings.has(LENGTHS[1]) || geometry.voxel == 0.0) =>

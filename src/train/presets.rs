@@ -5,12 +5,13 @@ use std::path::Path;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 
-const PRESETS: [(&str, &str); 11] = [
+const PRESETS: [(&str, &str); 12] = [
     ("pointcloud.toml", include_str!("../../configs/pointcloud.toml")),
     ("pointcloud-full.toml", include_str!("../../configs/pointcloud-full.toml")),
     ("voxel.toml", include_str!("../../configs/voxel.toml")),
     ("lidar.toml", include_str!("../../configs/lidar.toml")),
     ("lidar-hd.toml", include_str!("../../configs/lidar-hd.toml")),
+    ("pvcnn-aerial.toml", include_str!("../../configs/pvcnn-aerial.toml")),
     ("gan.toml", include_str!("../../configs/gan.toml")),
     ("descriptors.toml", include_str!("../../configs/descriptors.toml")),
     ("ppf-descriptors.toml", include_str!("../../configs/ppf-descriptors.toml")),

@@ -1,5 +1,6 @@
 //! The two binaries, run as users run them.
 
+mod aerial;
 mod arrays;
 mod bad_input;
 mod checkpoints;

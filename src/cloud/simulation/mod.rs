@@ -1,6 +1,7 @@
 //! Simulated scans: a generated scene, seen by a noisy sensor from two poses. Both scans are in the scene's frame,
 //! so a place in one is the same place in the other.
 
+pub(crate) mod aerial;
 mod scene;
 mod sensor;
 mod solid;
@@ -31,6 +32,11 @@ impl Draws {
 
     fn between(&mut self, least: f64, most: f64) -> f64 {
         least + (most - least) * f64::from(self.key().unit())
+    }
+
+    /// Evenly spread on a logarithmic scale.
+    fn magnitude(&mut self, least: f64, most: f64) -> f64 {
+        self.between(least.ln(), most.ln()).exp()
     }
 
     fn below(&mut self, count: usize) -> usize {
@@ -132,7 +138,7 @@ mod tests {
     use crate::random::Purpose;
 
     const GEOMETRY: Geometry =
-        Geometry { points: 64, radius: 600.0, voxel: 40.0, sensor: None, smoothing: 0.0 };
+        Geometry { points: 64, radius: 600.0, voxel: 40.0, sensor: None, smoothing: 0.0, radius_ratio: 1.0 };
 
     #[test]
     fn both_scans_of_a_pair_hold_its_places_and_neither_is_a_copy_of_the_other() {
