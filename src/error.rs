@@ -27,6 +27,10 @@ pub(crate) enum Error {
     NotFinite { what: String, advice: &'static str },
     #[error("{0}")]
     Failed(String),
+    /// A GPU failed, and what it holds is lost.
+    #[error("{0}")]
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "there is no GPU"))]
+    Device(String),
     #[error("interrupted")]
     Interrupted,
     /// A run that ended on the way. `kept` says what its folder holds.
@@ -81,7 +85,7 @@ impl Error {
             | Self::File { .. }
             | Self::Newer { .. }
             | Self::Budget { .. } => 2,
-            Self::Write { .. } | Self::NotFinite { .. } | Self::Failed(_) => 1,
+            Self::Write { .. } | Self::NotFinite { .. } | Self::Failed(_) | Self::Device(_) => 1,
             Self::Interrupted => 130,
             Self::Stopped { cause, .. } if cause.exit_status() == 130 => 130,
             Self::Stopped { .. } => 1,

@@ -45,6 +45,25 @@ fn assert_train_as_on_the_cpu(models: &[&str]) {
     }
 }
 
+/// The tolerance is for f16 and TF32, which both keep 11 bits.
+#[test]
+#[ignore = "it needs a device with tensor cores"]
+fn tensor_cores_train_as_f32_does_to_their_rounding() {
+    let wide = "--config voxel.toml --set data.grid=6 --set train.batch=2 --set model.out_channels=64";
+    for model in [TINY, wide, MODELS[3]] {
+        let sandbox = Sandbox::new();
+        let [exact, rounded] = ["f32", "tensor-core"].map(|precision| {
+            let settings =
+                format!("--device {} --set precision={precision} --set memory.strategy=fused", *GPU);
+            sandbox.run(&format!("bench-worker {model} {settings} --runs 0 --result gradient"));
+            let bytes = sandbox.read("gradient");
+            bytes.as_chunks().0.iter().map(|&value| f64::from_ne_bytes(value) as f32).collect::<Vec<_>>()
+        });
+        assert!(exact != rounded, "{model} did not use tensor cores");
+        assert_near(&rounded, &exact, 5e-2);
+    }
+}
+
 #[test]
 fn boundaries_that_go_to_the_host_give_the_bits_of_those_that_stay() {
     let sandbox = Sandbox::new();

@@ -65,7 +65,7 @@ impl ParameterGradients {
         let (sums, mut lanes) = (parameters.filter_map(|id| self.of(id)).collect::<Vec<_>>(), [0.0; 8]);
         #[cfg(feature = "gpu")]
         if let Some(Sum::Gpu(first)) = sums.first() {
-            let tensors = sums.iter().filter_map(|sum| sum.tensor(&first[0].device())).collect();
+            let tensors = sums.iter().filter_map(|sum| sum.tensor(&first.0.device())).collect();
             return crate::ops::gpu::update::sum_of_squares(tensors).into_scalar::<f64>().sqrt();
         }
         for sum in sums {

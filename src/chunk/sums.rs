@@ -17,24 +17,26 @@ pub(crate) enum Sum {
     #[default]
     Empty,
     Host(Vec<f64>),
-    /// Compensated: the sum, and what it holds too much.
+    /// Compensated: the sum, and from the second term on what it holds too much.
     #[cfg(feature = "gpu")]
-    Gpu(Box<[Tensor<1>; 2]>),
+    Gpu(Box<(Tensor<1>, Option<Tensor<1>>)>),
 }
 
 impl Sum {
     pub(super) fn zeros(len: usize, device: &Device) -> Self {
         match is_on_gpu(device) {
             #[cfg(feature = "gpu")]
-            true => {
-                Self::Gpu([(); 2].map(|()| Tensor::zeros([len], &device.clone().without_autodiff())).into())
-            }
+            true => Self::Gpu((Tensor::zeros([len], &device.clone().without_autodiff()), None).into()),
             _ => Self::Host(filled(0.0, len)),
         }
     }
 
     pub(crate) fn add<const D: usize>(&mut self, term: Tensor<D>) {
         *self = match std::mem::take(self) {
+            #[cfg(feature = "gpu")]
+            Self::Empty if is_on_gpu(&term.device()) => {
+                Self::Gpu((term.without_autodiff().flatten(0, D - 1), None).into())
+            }
             Self::Empty => {
                 *self = Self::zeros(term.shape().num_elements(), &term.device());
                 return self.add(term);
@@ -47,7 +49,10 @@ impl Sum {
             }
             #[cfg(feature = "gpu")]
             Self::Gpu(sum) => {
-                Self::Gpu(add_compensated(*sum, term.without_autodiff().flatten(0, D - 1)).into())
+                let excess = sum.1.unwrap_or_else(|| sum.0.zeros_like());
+                let [sum, excess] =
+                    add_compensated([sum.0, excess], term.without_autodiff().flatten(0, D - 1));
+                Self::Gpu((sum, Some(excess)).into())
             }
         }
     }
@@ -78,7 +83,7 @@ impl Sum {
         match (&mut *self, other) {
             (Self::Host(sums), Self::Host(terms)) => add_all(sums, terms),
             #[cfg(feature = "gpu")]
-            (_, Self::Gpu(term)) => self.add(term[0].clone()),
+            (_, Self::Gpu(term)) => self.add(term.0.clone()),
             _ => unreachable!("both have terms, on one device"),
         }
     }
@@ -89,7 +94,7 @@ impl Sum {
             Self::Empty => None,
             Self::Host(sums) => Some(narrowed(sums, device)),
             #[cfg(feature = "gpu")]
-            Self::Gpu(sum) => Some(sum[0].clone()),
+            Self::Gpu(sum) => Some(sum.0.clone()),
         }
     }
 
@@ -99,7 +104,7 @@ impl Sum {
             Self::Empty => Vec::new().into(),
             Self::Host(sums) => sums.into(),
             #[cfg(feature = "gpu")]
-            Self::Gpu(sum) => sum[0].to_data().iter::<f64>().collect::<Vec<_>>().into(),
+            Self::Gpu(sum) => sum.0.to_data().iter::<f64>().collect::<Vec<_>>().into(),
         }
     }
 }
@@ -130,7 +135,7 @@ pub(crate) fn join<'a>(split: Split, sums: impl IntoIterator<Item = &'a mut Sum>
             Sum::Empty => {}
             Sum::Host(own) => *own = values,
             #[cfg(feature = "gpu")]
-            Sum::Gpu(own) => **own = [narrowed(&values, &own[0].device()), own[0].zeros_like()],
+            Sum::Gpu(own) => **own = (narrowed(&values, &own.0.device()), None),
         }
     }
 }
@@ -172,7 +177,11 @@ impl MomentSums {
         self.count += chunk.count;
         let (count, [first, second]) = (chunk.count as f64, &mut self.sums);
         if is_on_gpu(device) && self.split.share.is_alone() {
-            let gap = chunk.mean.clone() - self.centre.get_or_insert(chunk.mean).clone();
+            let Some(centre) = self.centre.clone() else {
+                self.centre = Some(chunk.mean);
+                return second.add(chunk.squares);
+            };
+            let gap = chunk.mean - centre;
             first.add(gap.clone() * count);
             second.add(chunk.squares + gap.square() * count);
             return;
@@ -200,11 +209,10 @@ impl MomentSums {
         join(self.split, self.sums.iter_mut().chain([&mut count]));
         let (device, count) = (self.device.expect("a batch has a chunk"), count.values()[0] as usize);
         let (mean, variance) = match self.centre {
-            Some(centre) => {
-                let [gap, square] =
-                    self.sums.map(|sum| sum.tensor(&device).expect("it has a term") / count as f64);
-                (centre + gap.clone(), (square - gap.square()).abs())
-            }
+            Some(centre) => match self.sums.map(|sum| sum.tensor(&device).map(|sum| sum / count as f64)) {
+                [Some(gap), Some(square)] => (centre + gap.clone(), (square - gap.square()).abs()),
+                [_, square] => (centre, square.expect("it has a term")),
+            },
             None => {
                 let mean: Vec<_> = self.sums[0].values().iter().map(|sum| sum / count as f64).collect();
                 // Unlike `max`, `clamp` keeps a NaN.

@@ -297,10 +297,19 @@ fn described(facts: &Facts) -> String {
 pub(super) fn devices(found: &[Facts]) -> String {
     let row = |facts: &Facts| {
         let largest = facts.largest_buffer_bytes.map_or("-".into(), size);
-        vec![facts.device.to_string(), described(facts), peak(facts.free_bytes), largest]
+        vec![
+            facts.device.to_string(),
+            described(facts),
+            peak(facts.free_bytes),
+            largest,
+            facts.tensor_cores.clone().unwrap_or("-".into()),
+        ]
     };
     let absent = Runtime::ALL.into_iter().filter(|runtime| !runtime.is_built_in()).map(Runtime::name);
     let absent = absent.map(|name| format!("\n{name} is not in this build: {}", install_command(name)));
-    table(&["device", "name", "free", "largest buffer"], 2, found.iter().map(row))
-        + &absent.collect::<String>()
+    let unusable = Runtime::ALL
+        .into_iter()
+        .filter_map(|runtime| Some(format!("\n{} cannot be used: {}", runtime.name(), runtime.problem()?)));
+    table(&["device", "name", "free", "largest buffer", "tensor cores"], 2, found.iter().map(row))
+        + &absent.chain(unusable).collect::<String>()
 }

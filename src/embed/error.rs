@@ -64,7 +64,9 @@ impl From<Own> for Error {
             Own::Usage(message) => (Kind::Value, message.strip_prefix("memory.").unwrap_or(message).into()),
             Own::File { .. } | Own::Newer { .. } => (Kind::Value, error.to_string()),
             Own::Interrupted => (Kind::Interrupted, error.to_string()),
-            Own::NotFinite { .. } | Own::Failed(_) | Own::Stopped { .. } => (Kind::Failed, error.to_string()),
+            Own::NotFinite { .. } | Own::Failed(_) | Own::Device(_) | Own::Stopped { .. } => {
+                (Kind::Failed, error.to_string())
+            }
         };
         Self { kind, message }
     }

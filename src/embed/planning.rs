@@ -15,6 +15,7 @@ use crate::schedule::planner::{CostModel, Job, Request, ScheduledJob};
 use crate::schedule::{Estimate, Schedule, Scheduler, Setting, Target, spill};
 use crate::size::{FLOAT, KIB, MIB};
 use crate::system::allocator;
+use crate::system::device::Precision;
 
 /// Small allocations of ours and of the caller's glue, and the search for a later batch's plan.
 const SMALL_CHANGE: usize = 4 * MIB;
@@ -71,8 +72,13 @@ impl Planned {
         let target = Target { loss: end, trained: "", follows_another: false, shares_outputs: false };
         let scheduler = Scheduler::new(graph);
         let job = CallJob { scheduler, target, shapes, samples, slices, resources, disk: OnceCell::new() };
-        let plan = Request::on_this_machine(resources.memory.clone(), Some(wanted.threads), resources.device)
-            .plan(&job)?;
+        let plan = Request::on_this_machine(
+            resources.memory.clone(),
+            Some(wanted.threads),
+            resources.device,
+            Precision::F32,
+        )
+        .plan(&job)?;
         let ((schedule, estimate), forecast) = (job.schedule(&plan), job.forecast(&plan));
         let (_, single_pass) = job.schedule(&Plan { chunk: job.units(), storage: Storage::KEEP, ..plan });
         let graph = job.scheduler.graph.clone();

@@ -109,7 +109,7 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn output_bytes(&self) -> usize {
-        self.output_len() * FLOAT
+        crate::ops::gpu_layout::padded_len(&self.output_dims()) * FLOAT
     }
 }
 

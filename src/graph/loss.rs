@@ -170,6 +170,13 @@ impl Loss for SquaredError {
         if !call.kernels.is_fused {
             return ([Self::sum(counted), weight], differences);
         }
+        #[cfg(feature = "gpu")]
+        if call.kernels.is_on_gpu {
+            return (
+                [crate::ops::gpu::update::sum_of_squares(vec![counted.flatten(0, 4)]), weight],
+                differences,
+            );
+        }
         let [mean, squares] = deferred::moments(counted);
         ([(squares + mean.square() * rows as f64).sum(), weight], differences)
     }

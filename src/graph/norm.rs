@@ -8,6 +8,8 @@ use burn::tensor::module::batch_norm_train;
 use super::{Activation, Cost, Graph, Init, Kernels, Node, NodeId, Role, TensorSpec};
 use crate::memory::tape::{InputGradients, Op, Tape, Value};
 use crate::ops::deferred::{self, Deferred, NormAct, reference};
+#[cfg(feature = "gpu")]
+use crate::ops::gpu::norm::{Formula, blend, per_channel};
 use crate::ops::gpu_layout::sum_bytes;
 use crate::size::FLOAT;
 
@@ -65,12 +67,24 @@ pub(crate) struct BatchStatistics {
     pub(crate) variance: Tensor<1>,
 }
 
+/// Whether a GPU's [`Formula`] may take it. Those have no gradient.
+#[cfg(feature = "gpu")]
+fn is_fusable(tensor: &Tensor<1>) -> bool {
+    crate::ops::is_on_gpu(&tensor.device()) && !tensor.device().is_autodiff()
+}
+
 impl BatchStatistics {
     /// The running mean, the running variance and the counter after this batch.
     pub(crate) fn blended(&self, [mean, variance, batches]: [Tensor<1>; 3], momentum: f64) -> [Tensor<1>; 3] {
-        let unbiased = self.variance.clone() * (self.count as f64 / (self.count as f64 - 1.0));
-        let blend = |old: Tensor<1>, new: Tensor<1>| old * (1.0 - momentum) + new * momentum;
-        [blend(mean, self.mean.clone()), blend(variance, unbiased), batches + 1.0]
+        let unbias = self.count as f64 / (self.count as f64 - 1.0);
+        #[cfg(feature = "gpu")]
+        if is_fusable(&mean) {
+            let shares = [1.0 - momentum, momentum, momentum * unbias];
+            return blend([mean, variance, batches], [&self.mean, &self.variance], shares);
+        }
+        let unbiased = self.variance.clone() * unbias;
+        let mix = |old: Tensor<1>, new: Tensor<1>| old * (1.0 - momentum) + new * momentum;
+        [mix(mean, self.mean.clone()), mix(variance, unbiased), batches + 1.0]
     }
 }
 
@@ -133,6 +147,14 @@ impl BatchNorm {
     ) -> [Tensor<1>; 3] {
         let [mean, variance] = self.moments(own, statistics);
         let [weight, bias] = self.affine(own, &mean);
+        #[cfg(feature = "gpu")]
+        if [&weight, &variance].into_iter().all(is_fusable) {
+            return [
+                mean,
+                per_channel(Formula::Scale, [&weight, &variance], [self.epsilon, 0.0]).squeeze_dim(0),
+                bias,
+            ];
+        }
         [mean, weight / (variance + self.epsilon).sqrt(), bias]
     }
 
@@ -143,6 +165,14 @@ impl BatchNorm {
         statistics: Option<&BatchStatistics>,
         activation: Activation,
     ) -> NormAct {
+        #[cfg(feature = "gpu")]
+        if own.iter().chain(statistics.map(|found| &found.mean)).all(is_fusable) {
+            let [mean, variance] = self.moments(own, statistics);
+            let [weight, bias] = self.affine(own, &mean);
+            let coefficients =
+                per_channel(Formula::Coefficients, [&mean, &variance, &weight, &bias], [self.epsilon, 0.0]);
+            return NormAct::of_rows(coefficients, activation);
+        }
         let [mean, scale, shift] = self.coefficients(own, statistics);
         NormAct::new(mean, scale, shift, activation)
     }
@@ -185,13 +215,33 @@ impl BatchNorm {
         own: &[Tensor<1>],
         statistics: Option<&BatchStatistics>,
     ) -> Vec<Tensor<1>> {
-        let ([of_shift, of_scale], [_, variance]) = (deferred::rows(sums), self.moments(own, statistics));
-        let of_weight = self.has_weight.then(|| of_scale / (variance + self.epsilon).sqrt());
-        of_weight.into_iter().chain(self.has_bias.then_some(of_shift)).collect()
+        let ([_, variance], row) =
+            (self.moments(own, statistics), |row| sums.clone().narrow(0, row, 1).squeeze_dim(0));
+        let of_weight = || {
+            #[cfg(feature = "gpu")]
+            if is_fusable(&variance) {
+                return per_channel(
+                    Formula::WeightGradient,
+                    [&sums.clone().flatten(0, 1), &variance],
+                    [self.epsilon, 0.0],
+                )
+                .squeeze_dim(0);
+            }
+            row(1) / (variance + self.epsilon).sqrt()
+        };
+        self.has_weight.then(of_weight).into_iter().chain(self.has_bias.then(|| row(0))).collect()
     }
 
     /// What [`Deferred::raw_gradient`] takes, from the whole batch's sums.
     pub(crate) fn correction(&self, sums: Tensor<2>, statistics: &BatchStatistics) -> Tensor<2> {
+        #[cfg(feature = "gpu")]
+        if is_fusable(&statistics.variance) {
+            return per_channel(
+                Formula::Correction,
+                [&sums.flatten(0, 1), &statistics.variance],
+                [self.epsilon, statistics.count as f64],
+            );
+        }
         let [offset, of_scale] = deferred::rows(sums / statistics.count as f64);
         Tensor::stack(vec![offset, of_scale / (statistics.variance.clone() + self.epsilon)], 0)
     }

@@ -1,7 +1,9 @@
 //! What the fused ops allocate on a GPU, and what its memory pool adds.
 
 use crate::ops::conv::Geometry;
-use crate::ops::gpu_layout::{group_patches, split_bytes, sum_bytes};
+use crate::ops::gpu_layout::{
+    FEWEST_TILE_ROWS, OFF_CHIP_CUBES, group_patches, runs, split_bytes, sum_bytes, uses_tensor_cores,
+};
 use crate::ops::point_mlp::{Reduce, Topology};
 use crate::size::{FLOAT, MIB};
 
@@ -26,30 +28,43 @@ pub(super) fn usable(limit: usize, largest_buffer: usize) -> usize {
 
 /// Forward, backward, and the largest buffer of either.
 pub(crate) fn point_mlp(topology: &Topology, patches: usize, points: usize) -> [usize; 3] {
-    let (all, last) = (topology.bias_count(), topology.layers[topology.layers.len() - 1].width);
-    let back_rows = if topology.reduce == Reduce::Max { last } else { points };
-    let [rows, back_rows] = [points, back_rows].map(|rows| group_patches(patches, rows) * rows);
-    let kept = &topology.layers[..topology.layers.len() - usize::from(topology.reduce != Reduce::Moments)];
-    let stored: usize = kept.iter().map(|layer| layer.width).sum();
-    let widest = kept.iter().map(|layer| layer.width).fold(topology.features, usize::max);
-    let split = split_bytes(widest, rows.max(back_rows), widest.max(last)).max(split_bytes(
-        64,
-        rows.max(back_rows),
-        64,
-    ));
-    let moments = if topology.reduce == Reduce::Moments { 4 * last * last * FLOAT + split } else { 0 };
-    let forward = rows * (stored + last / 32) * FLOAT + moments;
-    let of_last = if topology.reduce == Reduce::Max { topology.features } else { all - stored };
-    let backward = back_rows * (2 * stored + of_last) * FLOAT + split + moments;
-    [forward, backward, (rows.max(back_rows) * widest * FLOAT).max(split)]
+    let (last, rows) = (topology.last().width, topology.backward_rows(points));
+    // Whether a tile fits in shared memory depends on the device.
+    let tiles = OFF_CHIP_CUBES.min(patches * runs(patches, points))
+        * FEWEST_TILE_ROWS
+        * (topology.features + topology.bias_count() + 160);
+    let forward = match topology.reduce {
+        Reduce::None => 0,
+        Reduce::Max => patches * (1 + 2 * runs(patches, points)) * last,
+        Reduce::Moments => {
+            let measured = group_patches(patches, points, 2 * points * last) * points;
+            measured * last
+                + 4 * last * last
+                + (split_bytes(last, measured, last) + sum_bytes(measured, last)) / FLOAT
+        }
+    };
+    let group = group_patches(patches, points, topology.backward_floats(points));
+    let stored = group * topology.backward_floats(points);
+    let of_biases = patches * runs(group, rows) * topology.bias_count();
+    let of_weights: usize = topology.weight_sums(group * rows).iter().product();
+    let besides = match topology.reduce {
+        Reduce::None => 0,
+        Reduce::Max => patches * last + group * (1 + last + rows + points),
+        Reduce::Moments => 4 * last * last,
+    };
+    let widest = group * rows * topology.inner_width().max(topology.gradient_width());
+    let largest = [of_weights, tiles, forward, widest, of_biases].into_iter().max().unwrap_or(0);
+    [tiles + forward, tiles + stored + of_biases + of_weights + besides, largest].map(|floats| floats * FLOAT)
 }
 
 /// For the output or the input's gradient, and for the weight's.
 pub(crate) fn conv(geometry: &Geometry) -> [usize; 2] {
     let weights = geometry.weights() * FLOAT;
     let of_norm_act = sum_bytes(geometry.input().len(geometry.samples), geometry.input().channels);
+    // cubek's kernels take their input with its norm applied.
+    let activated = usize::from(uses_tensor_cores()) * geometry.fine.len(geometry.samples) * FLOAT;
     [
-        weights + of_norm_act,
-        weights + split_bytes(geometry.coarse.channels, geometry.rows(), geometry.terms()),
+        weights + of_norm_act + activated,
+        weights + split_bytes(geometry.coarse.channels, geometry.rows(), geometry.terms()) + activated,
     ]
 }

@@ -1,6 +1,7 @@
 //! A dry run of Burn's autodiff: shapes in place of tensors, with the same lifetimes.
 
 use super::ledger::{Block, Kind, LayerUse, Ledger};
+use crate::ops::gpu_layout::padded_len;
 use crate::size::FLOAT;
 
 /// A tensor of f32 that was never allocated.
@@ -19,7 +20,7 @@ impl Value {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * FLOAT
+        padded_len(&self.shape) * FLOAT
     }
 
     pub(crate) fn width(&self) -> usize {
@@ -123,7 +124,7 @@ impl Tape {
         self.ledger.layer(layer);
         let block = match inputs.first() {
             Some(first) if op.in_place && first.block.is_unique() => first.block.clone(),
-            _ => self.ledger.hold(Kind::Activations, op.shape.iter().product::<usize>() * FLOAT),
+            _ => self.ledger.hold(Kind::Activations, padded_len(&op.shape) * FLOAT),
         };
         saved.push(self.ledger.hold(Kind::Activations, op.saves));
         self.ledger.touch(Kind::Scratch, op.forward_scratch);

@@ -23,8 +23,9 @@ pub(crate) struct Products {
 impl Products {
     /// The products, as a tensor of `dims`.
     pub(crate) fn apply(self, [left, right]: [Tensor<5>; 2], dims: [usize; 5]) -> Tensor<5> {
+        #[cfg(feature = "gpu")]
         if super::is_on_gpu(&left.device()) {
-            return self.reference([left, right], dims);
+            return self.on_gpu([left, right], dims);
         }
         Tensor::from_dispatch(Dispatch::batched_matmul(
             left.into_dispatch(),
@@ -32,6 +33,25 @@ impl Products {
             self,
             dims,
         ))
+    }
+
+    #[cfg(feature = "gpu")]
+    fn on_gpu(self, [left, right]: [Tensor<5>; 2], dims: [usize; 5]) -> Tensor<5> {
+        use super::gpu::matmul::{Matrix, Product};
+        use super::gpu::{Buffer, unwrap, wrap};
+
+        let first = |side: usize, tensor: Tensor<5>| match self.is_transposed[side] {
+            true => Matrix::new(&unwrap(tensor), 0, [self.sizes[side + 1], self.sizes[side]]).transposed(),
+            false => Matrix::new(&unwrap(tensor), 0, [self.sizes[side], self.sizes[side + 1]]),
+        };
+        let (left, right) = (first(0, left), first(1, right));
+        let (output, mut product) = (
+            Matrix::empty(&left.tensor, [self.pairs * self.sizes[0], self.sizes[2]]),
+            Product::new(left, right),
+        );
+        product.pairs = self.pairs;
+        product.write(&output);
+        wrap(output.tensor.shaped(dims))
     }
 
     /// [`apply`](Self::apply) in Burn's own ops.

@@ -10,11 +10,17 @@ use super::kernel::{Dense, RUN, for_each, to_flex, unfilled};
 
 /// The given range of each tensor along `axis`, joined. The result is dense, and shares no memory with a part.
 pub(crate) fn gather(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> Tensor<5> {
+    #[cfg(feature = "gpu")]
     if super::is_on_gpu(&parts[0].0.device()) {
         let is_alone = parts.len() == 1;
         let joined = reference(parts, axis);
         // A lone part may be a view, which would keep all of its tensor alive.
-        return if is_alone { joined.full_like(0.0) + joined } else { joined };
+        let shape = joined.dims();
+        return if is_alone {
+            super::gpu::update::concatenate(vec![joined.flatten(0, 4)]).reshape(shape)
+        } else {
+            joined
+        };
     }
     let mut shape = parts[0].0.dims();
     shape[axis] = parts.iter().map(|(_, range)| range.len()).sum();
@@ -45,7 +51,19 @@ pub(crate) fn gather(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> Tens
     Tensor::from_primitive::<Flex>(to_flex(output, shape))
 }
 
+/// Flat tensors, one after another. On a GPU, those without a gradient take fewer launches than by Burn's `cat`.
+pub(crate) fn join(parts: Vec<Tensor<1>>) -> Tensor<1> {
+    #[cfg(feature = "gpu")]
+    if parts.len() > 1
+        && parts.iter().all(|part| super::is_on_gpu(&part.device()) && !part.device().is_autodiff())
+    {
+        return super::gpu::update::concatenate(parts);
+    }
+    Tensor::cat(parts, 0)
+}
+
 /// [`gather`] in Burn's own ops, which have gradients.
+#[cfg(any(test, feature = "gpu"))]
 pub(crate) fn reference(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> Tensor<5> {
     let part = |(tensor, range): (Tensor<5>, Range<usize>)| {
         if range.len() == tensor.dims()[axis] { tensor } else { tensor.slice_dim(axis, range) }

@@ -151,7 +151,7 @@ impl<'a> DryRun<'a> {
                 pieces.rows.saturating_sub(done(self.split.chunk_start(owner)))
             }
         };
-        rows * program.slice_bytes(boundary.value) + rows.div_ceil(pieces.piece_rows) * pieces.overhead
+        rows * program.padded_slice_bytes(boundary.value) + rows.div_ceil(pieces.piece_rows) * pieces.overhead
     }
 
     /// The chunks at the share's ends and around the end of a sample, each with how many chunks it stands for.

@@ -196,7 +196,7 @@ impl Schedule {
                     let rows =
                         |trace: &Trace| trace.window.samples.len() * trace.extents.results[place].len();
                     ledger.transfer(
-                        traces.iter().map(rows).max().unwrap_or(0) * program.slice_bytes(value),
+                        traces.iter().map(rows).max().unwrap_or(0) * program.padded_slice_bytes(value),
                         filling,
                     );
                 }

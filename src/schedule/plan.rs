@@ -195,10 +195,11 @@ impl Plan {
     /// Runs `work` on this plan's threads.
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         if let Some((gpu, largest_buffer)) = self.gpu {
-            return on_threads(self.threads, || {
+            let reserved = || {
                 crate::system::device::reserve(gpu, largest_buffer);
                 work()
-            });
+            };
+            return on_threads(self.threads, || crate::system::device::run(gpu, reserved));
         }
         crate::system::image::settle();
         crate::system::allocator::release_small_blocks();

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use super::plan::{Boundaries, MemoryConfig, Plan, Spill, Storage, Strategy};
 use super::spill::refusal;
+use crate::config::Choice;
 use crate::error::{Error, Result};
 use crate::memory::ledger::GpuNeeds;
 use crate::size::{Bytes, MIB};
-use crate::system::device::Processor;
+use crate::system::device::{Precision, Processor};
 use crate::system::disk;
 use crate::system::process;
 use crate::system::ranks::{self, World};
@@ -101,6 +102,8 @@ pub(crate) struct Gpu {
     host_available: usize,
     /// Whether the device's memory counts in the RSS.
     is_software: bool,
+    /// Whether Burn's own matmul rounds there, where the precision asks for f32.
+    rounds_unasked: bool,
 }
 
 impl Request {
@@ -108,7 +111,9 @@ impl Request {
         mut memory: MemoryConfig,
         threads: Option<usize>,
         device: Processor,
+        precision: Precision,
     ) -> Self {
+        precision.adopt(device);
         let World { local, sharing_cores, .. } = ranks::world();
         let cores = (std::thread::available_parallelism().map_or(1, usize::from) / sharing_cores).max(1);
         let cores = cores.min(crate::system::limits::max_threads());
@@ -123,7 +128,14 @@ impl Request {
         }
         let [largest_buffer, host_available] =
             [facts.largest_buffer_bytes, host_available].map(|most| most.unwrap_or(usize::MAX));
-        let gpu = Some(Gpu { device, largest_buffer, host_available, is_software: facts.is_software });
+        let rounds_unasked = precision == Precision::F32 && facts.tensor_cores.as_deref() == Some("tf32");
+        let gpu = Some(Gpu {
+            device,
+            largest_buffer,
+            host_available,
+            is_software: facts.is_software,
+            rounds_unasked,
+        });
         // Threads only prepare data there, and cost the device nothing.
         Self {
             memory,
@@ -210,6 +222,12 @@ impl Request {
             });
         };
         self.check_spill_file(job, &plan)?;
+        if self.gpu.is_some_and(|gpu| gpu.rounds_unasked) && plan.strategy != Strategy::Fused {
+            log::warn!(
+                "on this card the `{}` strategy rounds the inputs of Burn's matmuls to TF32, although precision is \"f32\"; `fused` does not",
+                plan.strategy.name()
+            );
+        }
         // What is merely kept for speed leaves half of the machine to others.
         let fits = |plan: Plan| {
             job.peak_bytes(&plan) <= budget.min(available / 2) && self.gpu_refusal(job, &plan, 2).is_none()
@@ -331,7 +349,7 @@ impl Request {
     ) -> Option<Plan> {
         let (fixed, storages) = (self.fixed_chunk(job, strategy), self.storages(spill));
         // Once each thread has samples of its own, a larger chunk only takes more memory.
-        let most = match job.cost_model(strategy).is_by_sample {
+        let most = match job.cost_model(strategy).is_by_sample && self.gpu.is_none() {
             true => job.units().min(self.preferred_chunk(job, strategy)),
             false => job.units(),
         };

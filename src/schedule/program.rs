@@ -8,6 +8,7 @@ use crate::chunk::Split;
 use crate::graph::{
     Activation, Direction, Graph, Kernels, Layer, Loss, Node, NodeId, NormWork, Op, PointChain, Reach,
 };
+use crate::ops::gpu_layout::padded_len;
 use crate::size::{FLOAT, resident};
 
 /// A step's place in [`Program::steps`]. It also names the step's result.
@@ -166,6 +167,8 @@ pub(super) struct Program {
 struct Sizes {
     slices: usize,
     slice_bytes: usize,
+    /// The same where one of Burn's ops has made it, which on CUDA pads its rows.
+    padded_slice_bytes: usize,
     gradient_bytes: usize,
 }
 
@@ -238,6 +241,7 @@ impl Program {
         Sizes {
             slices,
             slice_bytes: self.shapes[step.result_of].iter().product::<usize>() / slices * FLOAT,
+            padded_slice_bytes: padded_len(&self.shapes[step.result_of]) / slices * FLOAT,
             gradient_bytes: if gradients > 0 { resident(gradients * FLOAT) } else { 0 },
         }
     }
@@ -379,6 +383,11 @@ impl Program {
         self.sizes[step].slice_bytes
     }
 
+    /// What a slice may take in the device's memory.
+    pub(super) fn padded_slice_bytes(&self, step: StepId) -> usize {
+        self.sizes[step].padded_slice_bytes
+    }
+
     /// The most slices of a step's result that so many `units` in a row own.
     pub(super) fn rows(&self, step: StepId, units: usize) -> usize {
         let slices = self.slices(step);
@@ -386,6 +395,6 @@ impl Program {
     }
 
     pub(super) fn unit_bytes(&self, step: StepId, units: usize) -> usize {
-        self.rows(step, units) * self.slice_bytes(step)
+        self.rows(step, units) * self.padded_slice_bytes(step)
     }
 }

@@ -179,7 +179,7 @@ impl<'a> Tracer<'a> {
         if slices.is_empty() {
             0
         } else {
-            resident(self.window.samples.len() * slices.len() * self.program.slice_bytes(value))
+            resident(self.window.samples.len() * slices.len() * self.program.padded_slice_bytes(value))
         }
     }
 
@@ -298,7 +298,7 @@ impl<'a> Tracer<'a> {
     /// The chunk has been read ahead, and the next one takes its place.
     fn read_back(&mut self, place: usize) -> usize {
         let (value, own) = (self.stage.instructions[place].value, &self.trace.extents.results[place]);
-        let (count, row) = (self.program.slices(value), self.program.slice_bytes(value));
+        let (count, row) = (self.program.slices(value), self.program.padded_slice_bytes(value));
         let own = self.window.rows(count, own);
         let next =
             self.next.as_ref().map_or(0..0, |(next, extents)| next.rows(count, &extents.results[place]));

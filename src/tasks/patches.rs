@@ -33,7 +33,8 @@ pub(crate) fn patches(config: &RunConfig, scan: &Path, count: usize, out: &Path)
     let budget = config.memory.budget.filter(|_| !config.device.is_gpu());
     let memory =
         MemoryConfig { budget, strategy: Some(Strategy::Fused), chunk: None, ..config.memory.clone() };
-    let plan = Request::on_this_machine(memory, config.threads, Processor::Cpu).plan(&Cutting(&scans))?;
+    let plan = Request::on_this_machine(memory, config.threads, Processor::Cpu, config.precision)
+        .plan(&Cutting(&scans))?;
     let files = scans.steps_per_epoch();
     let shape = [&[files, count][usize::from(!scan.is_dir())..], scans.sample_shape()].concat();
 

@@ -71,7 +71,9 @@ pub(crate) fn window_count(request: &Request) -> Result<ArrayReport> {
     };
     match request.device {
         Processor::Cpu => slide::count(&stored, windows, take)?,
-        _ => (0..windows.images).try_for_each(on_gpu(&file, full, request, &mut take)?)?,
+        gpu => {
+            device::run(gpu, || (0..windows.images).try_for_each(on_gpu(&file, full, request, &mut take)?))?
+        }
     }
     out.commit()?;
     ArrayReport::new(shape, start, request.out).with_picture(picture, request.png)

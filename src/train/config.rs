@@ -13,7 +13,7 @@ use crate::models::{ModelConfig, Supervised, Work};
 use crate::schedule::plan::{MAX_SAMPLES, MemoryConfig, Plan};
 use crate::schedule::planner::Request;
 use crate::size::grouped;
-use crate::system::device::Processor;
+use crate::system::device::{Precision, Processor};
 use crate::system::ranks::{self, Share};
 
 pub(super) const MAX_STEPS: usize = 10_000_000;
@@ -27,6 +27,8 @@ const MAX_VALUES: usize = 1 << 38;
 pub(crate) struct RunConfig {
     pub(crate) seed: u64,
     pub(crate) device: Processor,
+    #[serde(skip_serializing_if = "Precision::is_default")]
+    pub(crate) precision: Precision,
     pub(crate) threads: Option<usize>,
     pub(crate) model: ModelConfig,
     pub(crate) data: DataConfig,
@@ -123,6 +125,7 @@ impl RunConfig {
         Ok(Self {
             seed: settings.count("seed", 0..=i64::MAX as usize)?.unwrap_or(0) as u64,
             device,
+            precision: Precision::read(settings, device)?,
             threads: settings.count("threads", 1..=MAX_THREADS)?,
             data: DataConfig::read(settings, preparation)?,
             model,
@@ -144,7 +147,7 @@ impl RunConfig {
     }
 
     pub(crate) fn request(&self) -> Request {
-        Request::on_this_machine(self.memory.clone(), self.threads, self.device)
+        Request::on_this_machine(self.memory.clone(), self.threads, self.device, self.precision)
     }
 
     /// The config's data, or noise for work that takes only that; or else random values in batches of the shape `input`.

@@ -1,6 +1,7 @@
 //! Adam, AdamW and SGD, with PyTorch's names, rules and defaults.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use burn::tensor::{Device, Tensor};
 use serde::Serialize;
@@ -11,6 +12,8 @@ use crate::config::{Choice, Settings};
 use crate::error::Result;
 use crate::models::state::{StateEntry, edited_on_host, values};
 use crate::ops::descent::{Descent, Momentum};
+use crate::ops::gpu_layout::parameter_room;
+use crate::ops::is_on_gpu;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -118,8 +121,26 @@ impl OptimizerConfig {
 pub(super) struct Optimizer {
     config: OptimizerConfig,
     pub(super) steps: i32,
-    /// By PyTorch's name: each of the rule's buffers, one after another, beside its parameter. A rule without any has one idle value.
-    state: BTreeMap<String, Tensor<1>>,
+    /// Each holds all of the rule's buffers, one after another, or else one idle value. On the CPU a parameter has
+    /// its own, and on a GPU all share one, so that one launch updates them.
+    states: Vec<Tensor<1>>,
+    /// By the parameter's name in PyTorch.
+    places: BTreeMap<String, Place>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    state: usize,
+    /// Where the parameter starts in each buffer of that state, and a buffer's length.
+    start: usize,
+    buffer_len: usize,
+}
+
+impl Place {
+    fn of_buffer(self, buffer: usize, len: usize) -> Range<usize> {
+        let start = buffer * self.buffer_len + self.start;
+        start..start + len
+    }
 }
 
 impl Optimizer {
@@ -129,34 +150,59 @@ impl Optimizer {
         parameters: impl Iterator<Item = (String, usize)>,
         device: &Device,
     ) -> Self {
+        let (mut lens, mut starts) = (Vec::new(), Vec::new());
+        for (name, len) in parameters {
+            if lens.is_empty() || !is_on_gpu(device) {
+                lens.push(0);
+            }
+            let state = lens.len() - 1;
+            starts.push((name, state, lens[state]));
+            lens[state] += if is_on_gpu(device) { parameter_room(len) } else { len };
+        }
         // `full`, because Flex makes `zeros` twice over.
-        let zeros = |len: usize| Tensor::full([(config.buffers().len() * len).max(1)], 0.0, device);
-        Self { config, steps: 0, state: parameters.map(|(name, len)| (name, zeros(len))).collect() }
+        let zeros = |len: &usize| Tensor::full([(config.buffers().len() * len).max(1)], 0.0, device);
+        let place = |(name, state, start): (String, usize, usize)| {
+            (name, Place { state, start, buffer_len: lens[state] })
+        };
+        Self {
+            config,
+            steps: 0,
+            states: lens.iter().map(zeros).collect(),
+            places: starts.into_iter().map(place).collect(),
+        }
     }
 
     /// Each of a parameter's buffers, with its name. None for one that is not this optimiser's.
     pub(super) fn buffers(&self, entry: &StateEntry) -> Vec<(&'static str, impl Fn() -> Vec<f32> + use<>)> {
-        let (len, names) = (entry.len(), self.config.buffers().iter().enumerate());
         let buffer = |(index, name): (usize, &&'static str)| {
-            let state = self.state.get(&entry.name)?.clone();
-            Some((*name, move || values(state.clone().narrow(0, index * len, len))))
+            let place = self.places.get(&entry.name)?;
+            let (state, own) = (self.states[place.state].clone(), place.of_buffer(index, entry.len()));
+            Some((*name, move || values(state.clone().narrow(0, own.start, own.len()))))
         };
-        names.filter_map(buffer).collect()
+        self.config.buffers().iter().enumerate().filter_map(buffer).collect()
     }
 
-    /// Lets `read` fill each of the buffers of a parameter that is this optimiser's.
+    /// Lets `read` fill each of the buffers of those `entries` that are this optimiser's.
     pub(super) fn restore(
         &mut self,
-        entry: &StateEntry,
-        mut read: impl FnMut(&str, &mut [f32]) -> Result<()>,
+        entries: &[StateEntry],
+        mut read: impl FnMut(&StateEntry, &str, &mut [f32]) -> Result<()>,
     ) -> Result<()> {
-        let Some((name, state)) = self.state.remove_entry(&entry.name) else { return Ok(()) };
         let mut outcome = Ok(());
-        let state = edited_on_host(state, |state| {
-            let mut buffers = self.config.buffers().iter().zip(state.chunks_mut(entry.len()));
-            outcome = buffers.try_for_each(|(name, buffer)| read(name, buffer));
-        });
-        self.state.insert(name, state);
+        for (index, state) in std::mem::take(&mut self.states).into_iter().enumerate() {
+            let own = entries.iter().filter_map(|entry| {
+                Some((entry, self.places.get(&entry.name).filter(|place| place.state == index)?))
+            });
+            self.states.push(edited_on_host(state, |state| {
+                for (entry, place) in own {
+                    for (buffer, name) in self.config.buffers().iter().enumerate() {
+                        if outcome.is_ok() {
+                            outcome = read(entry, name, &mut state[place.of_buffer(buffer, entry.len())]);
+                        }
+                    }
+                }
+            }));
+        }
         outcome
     }
 
@@ -187,7 +233,7 @@ impl Optimizer {
         Descent { scale, coupled: coupled as f32, shrink: shrink as f32, rate: rate as f32, momentum }
     }
 
-    /// Leaves a parameter that is not this optimiser's as it is.
+    /// On the CPU. It leaves a parameter that is not this optimiser's as it is.
     pub(super) fn update(
         &mut self,
         descent: &Descent,
@@ -195,14 +241,37 @@ impl Optimizer {
         weights: Tensor<1>,
         gradient: &Sum,
     ) -> Tensor<1> {
-        let Some((name, state)) = self.state.remove_entry(name) else { return weights };
-        let [weights, state] = match gradient {
-            #[cfg(feature = "gpu")]
-            Sum::Gpu(sum) => crate::ops::gpu::update::descend(descent, weights, sum[0].clone(), state),
-            _ => descent.on_flex(weights, &gradient.values(), state),
-        };
-        self.state.insert(name, state);
+        let Some(&Place { state: index, .. }) = self.places.get(name) else { return weights };
+        let state = std::mem::replace(&mut self.states[index], weights.clone());
+        let [weights, state] = descent.on_flex(weights, &gradient.values(), state);
+        self.states[index] = state;
         weights
+    }
+
+    /// On a GPU, the new values of all `parameters` that are this optimiser's, by name. Each comes with its values and its
+    /// gradient, in the model's order.
+    #[cfg(feature = "gpu")]
+    pub(super) fn update_together(
+        &self,
+        descent: &Descent,
+        parameters: Vec<(String, [Tensor<1>; 2])>,
+    ) -> BTreeMap<String, Tensor<1>> {
+        let own: Vec<_> = parameters
+            .into_iter()
+            .filter_map(|(name, tensors)| Some((*self.places.get(&name)?, name, tensors)))
+            .collect();
+        let mut updated = BTreeMap::new();
+        // A parameter without a gradient is left out, which parts those around it.
+        for run in own.chunk_by(|(place, _, [values, _]), (next, ..)| {
+            place.start + parameter_room(values.dims()[0]) == next.start
+        }) {
+            let (Place { state, start, buffer_len }, tensors) =
+                (run[0].0, run.iter().map(|(.., tensors)| tensors.clone()).collect());
+            let values =
+                crate::ops::gpu::update::descend(descent, tensors, &self.states[state], start, buffer_len);
+            updated.extend(run.iter().map(|(_, name, _)| name.clone()).zip(values));
+        }
+        updated
     }
 }
 

@@ -131,9 +131,9 @@ impl Resumption {
         Ok(config)
     }
 
-    /// The device that it ran on may be absent here.
+    /// The device that it ran on may be absent here, or have no tensor cores.
     fn saved_config(&self) -> Result<RunConfig> {
-        RunConfig::read(self.saved.clone().without(&["device"]))
+        RunConfig::read(self.saved.clone().without(&["device", "precision"]))
     }
 
     /// The saved strategy and chunk, which give the same bits, unless the config asks for others or they no longer fit.

@@ -65,6 +65,8 @@ pub(crate) struct Training<'a> {
     pub(crate) stop_after: Option<usize>,
 }
 
+const RESUME: &str = "`--resume` goes on from the run's last checkpoint.";
+
 impl<'a> Training<'a> {
     pub(crate) fn run(self, progress: &mut dyn Progress) -> Result<Option<Report>> {
         let (config, plan, stop_after) = (self.config, self.plan, self.stop_after);
@@ -82,7 +84,7 @@ impl<'a> Training<'a> {
         if let Some(folder) = config.memory.spill.as_ref().filter(|_| effort.spilled_bytes > 0) {
             log::info!("spill: each step writes {} to {}", Bytes(effort.spilled_bytes), folder.display());
         }
-        plan.run(|| {
+        let outcome = plan.run(|| {
             let is_resumed = matches!(self.start, Start::Resumed(_));
             let mut run = self.open()?;
             let (first, total_steps) = (run.position.step, run.session.steps);
@@ -100,7 +102,7 @@ impl<'a> Training<'a> {
             if let Err(cause) = run.until(last, progress) {
                 let kept =
                     run.writer.map(|mut writer| writer.rescue(&mut run.session, &run.position, &cause));
-                let kept = kept.unwrap_or("`--resume` goes on from the run's last checkpoint.".into());
+                let kept = kept.unwrap_or(RESUME.into());
                 return Err(Error::Stopped { cause: Box::new(cause), kept });
             }
             let Some(mut writer) = run.writer else { return Ok(None) };
@@ -126,6 +128,10 @@ impl<'a> Training<'a> {
                 out: writer.path().into(),
                 figures: writer.figures,
             }))
+        });
+        outcome.map_err(|error| match error {
+            Error::Device(_) => Error::Stopped { cause: Box::new(error), kept: RESUME.into() },
+            other => other,
         })
     }
 

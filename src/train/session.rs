@@ -128,13 +128,12 @@ impl Session {
             )));
         }
         let mut file = WeightsFile::open(file)?;
+        let entries: Vec<_> = self.model.tensors().into_iter().map(|(entry, _)| entry).collect();
         for optimizer in self.optimizers.iter_mut().filter(|_| position.updates > 0) {
             optimizer.steps = position.updates as i32;
-            for (entry, _) in self.model.tensors() {
-                optimizer.restore(&entry, |buffer, state| {
-                    entry.read(&mut file, &state_name(&entry, buffer), state)
-                })?;
-            }
+            optimizer.restore(&entries, |entry, buffer, state| {
+                entry.read(&mut file, &state_name(entry, buffer), state)
+            })?;
         }
         Ok(())
     }
@@ -160,7 +159,11 @@ impl Session {
             }
             let norm = update.gradients.norm(self.model.tensors().into_iter().map(|(entry, _)| entry.id));
             let descent = optimizer.begin_step(lr, norm);
+            #[cfg(feature = "gpu")]
+            let mut updated = optimizer.update_together(&descent, on_gpu(&self.model, &update));
             self.model.replace(&mut |entry, tensor| match update.gradients.of(entry.id) {
+                #[cfg(feature = "gpu")]
+                Some(crate::chunk::Sum::Gpu(_)) => updated.remove(&entry.name).unwrap_or(tensor),
                 Some(gradient) => optimizer.update(&descent, &entry.name, tensor, gradient),
                 None => update.buffers.remove(&entry.id).unwrap_or(tensor),
             });
@@ -189,6 +192,16 @@ impl Session {
             &self.config.data.preparation,
         )
     }
+}
+
+/// The name, the values and the gradient of each parameter that has a gradient on a GPU.
+#[cfg(feature = "gpu")]
+fn on_gpu(model: &Model, update: &Update) -> Vec<(String, [Tensor<1>; 2])> {
+    let with_gradient = |(entry, values): (StateEntry, Tensor<1>)| match update.gradients.of(entry.id)? {
+        crate::chunk::Sum::Gpu(sum) => Some((entry.name, [values, sum.0.clone()])),
+        _ => None,
+    };
+    model.tensors().into_iter().filter_map(with_gradient).collect()
 }
 
 fn state_name(entry: &StateEntry, buffer: &str) -> String {

@@ -1,7 +1,14 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Output};
 
 use serde_json::Value;
+
+/// One of Cargo's paths. The GPU kit runs the tests on another machine, and sets it there.
+macro_rules! cargo_path {
+    ($name:literal) => {
+        PathBuf::from(std::env::var_os($name).unwrap_or(env!($name).into()))
+    };
+}
 
 pub const MIB: u64 = 1 << 20;
 /// A model and patches that train in milliseconds.
@@ -65,8 +72,8 @@ impl Sandbox {
 
     pub fn command(&self, line: &str) -> Command {
         let (program, arguments) = match line.strip_prefix("train ") {
-            Some(arguments) => (env!("CARGO_BIN_EXE_train"), arguments),
-            None => (env!("CARGO_BIN_EXE_leanburn"), line),
+            Some(arguments) => (cargo_path!("CARGO_BIN_EXE_train"), arguments),
+            None => (cargo_path!("CARGO_BIN_EXE_leanburn"), line),
         };
         let mut command = Command::new(program);
         command.current_dir(&self.0).args(arguments.split_whitespace());
@@ -199,7 +206,7 @@ pub fn noise(seed: u64, count: usize) -> Vec<f32> {
 }
 
 pub fn sample(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("data").join(name)).unwrap()
+    std::fs::read(cargo_path!("CARGO_MANIFEST_DIR").join("data").join(name)).unwrap()
 }
 
 /// A binary PLY of a gently curved square, `side` metres wide, whose corner lies at `origin`.

@@ -12,7 +12,7 @@ use crate::graph::{Graph, NodeId};
 use crate::ops::custom_gradient::with_gradient;
 use crate::ops::deferred::rows;
 use crate::ops::elementwise::{self, Strided};
-use crate::ops::gather::gather;
+use crate::ops::gather::{gather, join};
 use crate::ops::point_mlp::{self, PointLayer, Reduce, small_linear};
 
 /// For each level: its weight, any bias, and the mean, scale and shift of any norm.
@@ -40,14 +40,15 @@ impl ChainTensors {
     }
 }
 
-/// The leaves of a backward pass, in the order of [`PointChain::gradient_layout`]. A forward pass has none.
-struct Leaves(Option<Vec<Tensor<1>>>);
+/// The leaves of a backward pass, in the order of [`PointChain::gradient_layout`], and the zero that they are all views
+/// of. A forward pass has none.
+struct Leaves(Option<(Vec<Tensor<1>>, Tensor<1>)>);
 
 impl Leaves {
     /// The leaf only stands in for the `value`, which can thus be freed once the kernel has its own copy.
     fn track<const D: usize>(&mut self, value: Tensor<D>) -> Tensor<D> {
-        let Some(leaves) = &mut self.0 else { return value };
-        let leaf = Tensor::<1>::zeros([1], &value.device()).expand([value.shape().num_elements()]);
+        let Some((leaves, zero)) = &mut self.0 else { return value };
+        let leaf = zero.clone().expand([value.shape().num_elements()]);
         with_gradient(leaves.push_mut(leaf.autodiff().require_grad()).clone(), value, |gradient| gradient)
     }
 }
@@ -113,13 +114,14 @@ impl PointChain {
     ) -> (Tensor<3>, Vec<PointLayer>) {
         let (mut vectors, mut layers) = (inputs[1..].iter(), Vec::new());
         for (level, LevelTensors { weight, bias, norm }) in self.levels.iter().zip(tensors.0) {
-            let zeros = Tensor::zeros([1, level.width], &weight.device());
+            let device = weight.device();
+            let zeros = || Tensor::zeros([1, level.width], &device);
             let mut parts: Vec<_> =
                 level.weight_parts(weight).into_iter().map(|part| leaves.track(part)).collect();
             let mut weight = parts.remove(0);
-            let mut bias = bias.map_or_else(|| zeros.clone(), |bias| leaves.track(bias.unsqueeze()));
+            let mut bias = bias.map_or_else(zeros, |bias| leaves.track(bias.unsqueeze()));
             for (part, vector) in parts.into_iter().zip(&mut vectors) {
-                bias = small_linear(vector.clone().flatten(0, 3), part, zeros.clone()) + bias;
+                bias = small_linear(vector.clone().flatten(0, 3), part, zeros()) + bias;
             }
             if let Some([mean, scale, shift]) = norm.map(|norm| norm.map(Tensor::unsqueeze::<2>)) {
                 let [shift, scale] = [shift, scale].map(|coefficient| leaves.track(coefficient));
@@ -174,8 +176,8 @@ impl PointChain {
         (inputs, tracked): (Vec<Tensor<5>>, &[bool]),
         upstream: Upstream,
     ) -> (Tensor<1>, Tensor<5>) {
-        let (mut leaves, samples, device) =
-            (Leaves(Some(Vec::new())), inputs[0].dims()[0], inputs[0].device());
+        let (samples, device) = (inputs[0].dims()[0], inputs[0].device());
+        let mut leaves = Leaves(Some((Vec::new(), Tensor::zeros([1], &device))));
         let leaf = |(input, &is_tracked): (Tensor<5>, _)| input.autodiff().set_require_grad(is_tracked);
         let inputs: Vec<_> = inputs.into_iter().zip(tracked).map(leaf).collect();
         let (points, layers) = self.layers(tensors, &inputs, &mut leaves);
@@ -202,8 +204,11 @@ impl PointChain {
             of_inputs.push(input.grad_remove(&mut found).expect("each input counts").flatten::<2>(1, 4));
         }
         of_inputs.push(Tensor::zeros([samples, 1], &device));
-        let of_leaves =
-            leaves.0.iter().flatten().map(|leaf| leaf.grad_remove(&mut found).expect("each leaf counts"));
-        (Tensor::cat(of_leaves.collect(), 0), Tensor::cat(of_inputs, 1).unsqueeze_dims(&[1, 2, 3]))
+        let of_leaves = leaves
+            .0
+            .iter()
+            .flat_map(|(leaves, _)| leaves)
+            .map(|leaf| leaf.grad_remove(&mut found).expect("each leaf counts"));
+        (join(of_leaves.collect()), Tensor::cat(of_inputs, 1).unsqueeze_dims(&[1, 2, 3]))
     }
 }

@@ -4,6 +4,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::ops::permute;
 
+use super::tuned::Tuned;
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
 use crate::ops::deferred::Activation;
 use crate::ops::gpu::matmul::{Axis, Matrix, Product};
@@ -11,7 +12,7 @@ use crate::ops::gpu::sums::Sums;
 use crate::ops::gpu::{Buffer, Cube, CubeTensor};
 
 /// Coefficients and slope.
-type NormAct = Option<(CubeTensor, f32)>;
+pub(super) type NormAct = Option<(CubeTensor, f32)>;
 
 fn norm_act(coefficients: CubeTensor, activation: Option<Activation>) -> NormAct {
     activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu()))
@@ -45,9 +46,14 @@ fn conv(
 ) -> CubeTensor {
     let (fine, channels) = (fine.dense(), geometry.coarse.channels);
     let weight = Matrix::new(&reordered(weight, geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
+    if let Some(output) =
+        Tuned::of(geometry, &fine).and_then(|tuned| tuned.conv((&fine, &norm_act), &weight.tensor, &bias))
+    {
+        return output;
+    }
     let output = Matrix::empty(&fine, [geometry.rows(), channels]);
     let product = Product::new(patches(&fine, geometry).behind(norm_act), weight.transposed());
-    Product { bias: bias.map(|bias| (bias, 0, 0)), ..product }.write(&output);
+    product.plus(bias).write(&output);
     output.tensor.shaped(geometry.coarse.shape(geometry.samples))
 }
 
@@ -59,6 +65,11 @@ fn transposed_conv(
     bias: Option<CubeTensor>,
     geometry: &Geometry,
 ) -> CubeTensor {
+    if let Some(tuned) = Tuned::of(geometry, &coarse).filter(|_| norm_act.is_none() && bias.is_none())
+        && let Some(output) = tuned.input_gradient(&coarse, || reordered(weight.clone(), geometry, [0, 2, 1]))
+    {
+        return output;
+    }
     let Geometry { samples, fine, kernel, dilation, before, .. } = *geometry;
     let (coarse, weight, Geometry { coarse: side, .. }) =
         (coarse.dense(), reordered(weight, geometry, [1, 2, 0]), *geometry);
@@ -113,12 +124,7 @@ fn transposed_conv(
             Matrix::unfolded(&coarse, samples, of_input, side.channels).behind(norm_act.clone()),
             Matrix::unfolded(&weight, fine.channels, of_weight, side.channels).transposed(),
         );
-        Product { bias: bias.clone().map(|bias| (bias, 0, 0)), ..product }.write(&Matrix::unfolded(
-            &output,
-            samples,
-            of_output,
-            fine.channels,
-        ));
+        product.plus(bias.clone()).write(&Matrix::unfolded(&output, samples, of_output, fine.channels));
     }
     output
 }
@@ -159,10 +165,16 @@ impl ConvKernels for Cube {
         let (input, gradient) = ((raw.dense(), norm_act(coefficients, activation)), (gradient.dense(), None));
         let (fine, coarse) = if geometry.is_transposed { (gradient, input) } else { (input, gradient) };
         let channels = geometry.coarse.channels;
-        let output = Matrix::empty(&fine.0, [channels, geometry.terms()]);
-        let rows = Matrix::new(&coarse.0, 0, [geometry.rows(), channels]).behind(coarse.1);
-        Product::new(rows.transposed(), patches(&fine.0, &geometry).behind(fine.1)).sum_into(&output);
-        let by_tap = output.tensor.shaped([channels, geometry.taps(), geometry.fine.channels]);
+        let tuned = Tuned::of(&geometry, &fine.0).filter(|_| coarse.1.is_none());
+        let found = tuned
+            .and_then(|tuned| tuned.weight_gradient((&fine.0, &fine.1), &coarse.0))
+            .unwrap_or_else(|| {
+                let output = Matrix::empty(&fine.0, [channels, geometry.terms()]);
+                let rows = Matrix::new(&coarse.0, 0, [geometry.rows(), channels]).behind(coarse.1);
+                Product::new(rows.transposed(), patches(&fine.0, &geometry).behind(fine.1)).sum_into(&output);
+                output.tensor
+            });
+        let by_tap = found.shaped([channels, geometry.taps(), geometry.fine.channels]);
         permute(by_tap, &[0, 2, 1]).dense().shaped([geometry.weights()])
     }
 

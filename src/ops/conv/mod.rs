@@ -10,6 +10,8 @@ mod gradient;
 pub(crate) mod reference;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "gpu")]
+mod tuned;
 
 use std::sync::{Arc, OnceLock};
 

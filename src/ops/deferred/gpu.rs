@@ -5,7 +5,8 @@ use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
 use super::{Activation, DeferredKernels, DeferredOps};
-use crate::ops::gpu::sums::{Sums, Term};
+use crate::ops::gpu::norm::{Formula, per_channel};
+use crate::ops::gpu::sums::{self, Sums, Term};
 use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch, unwrap, wrap};
 
 impl Activation {
@@ -38,8 +39,14 @@ pub(in crate::ops) fn deferred(
 
 /// The coefficients of a norm that only subtracts `mean`, if its slope is 1.
 pub(in crate::ops) fn centring(mean: Tensor<1>) -> CubeTensor {
-    let zeros = mean.zeros_like();
-    unwrap(Tensor::cat(vec![mean, zeros.ones_like(), zeros], 0))
+    unwrap(per_channel(Formula::Centring, [&mean], [0.0; 2]))
+}
+
+/// The activation's output, beside the dense `raw` values.
+pub(in crate::ops) fn activated_copy(raw: &CubeTensor, norm_act: &CubeTensor, slope: f32) -> CubeTensor {
+    let values = raw.empty([raw.len()], DType::F32);
+    launch!(apply_to_copy[raw, raw.len()](raw.arg(), norm_act.arg(), values.arg(), raw.len(), norm_act.len() / 3, slope));
+    values
 }
 
 /// The coefficients, the slope and the channels. Without a norm they change nothing.
@@ -60,15 +67,9 @@ impl DeferredOps for Cube {
 }
 
 impl DeferredKernels for Cube {
-    /// Squares are taken about a first, rough mean, so that they do not cancel.
     fn moments(raw: CubeTensor) -> CubeTensor {
         let (channels, raw) = (raw.shape()[4], raw.dense());
-        let all = Sums::of(&raw, 0, [1, raw.len() / channels, channels]);
-        let count = all.shape[1] as f32;
-        let rough = unwrap(wrap::<1>(all.total()) / count);
-        let sums = Sums { term: Term::Centred, norm_act: Some((&rough, 1.0)), ..all }.total();
-        launch!(refine[sums, channels](sums.arg(), rough.arg(), channels, count));
-        sums.shaped([2, channels])
+        sums::moments(&raw, [raw.len() / channels, channels])
     }
 
     fn difference(
@@ -128,13 +129,11 @@ fn subtract(raw: &[f32], norm_act: &[f32], target: &mut [f32], len: usize, chann
     }
 }
 
-/// From sums about the rough mean to the mean and the squares about it.
 #[cube(launch)]
-fn refine(sums: &mut [f32], rough: &[f32], channels: usize, count: f32) {
-    if ABSOLUTE_POS < channels {
-        let rest = sums[ABSOLUTE_POS];
-        sums[ABSOLUTE_POS] = rough[ABSOLUTE_POS] + rest / count;
-        sums[channels + ABSOLUTE_POS] = (sums[channels + ABSOLUTE_POS] - rest * rest / count).abs();
+fn apply_to_copy(raw: &[f32], norm_act: &[f32], values: &mut [f32], len: usize, channels: usize, slope: f32) {
+    if ABSOLUTE_POS < len {
+        values[ABSOLUTE_POS] =
+            deferred(raw[ABSOLUTE_POS], norm_act, ABSOLUTE_POS % channels, channels, slope);
     }
 }
 

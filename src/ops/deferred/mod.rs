@@ -46,7 +46,12 @@ pub(crate) struct NormAct {
 
 impl NormAct {
     pub(crate) fn new(mean: Tensor<1>, scale: Tensor<1>, shift: Tensor<1>, activation: Activation) -> Self {
-        Self { coefficients: Tensor::stack(vec![mean, scale, shift], 0), activation }
+        Self::of_rows(Tensor::stack(vec![mean, scale, shift], 0), activation)
+    }
+
+    /// From the same three, as `[3, channels]`.
+    pub(crate) fn of_rows(coefficients: Tensor<2>, activation: Activation) -> Self {
+        Self { coefficients, activation }
     }
 
     /// The same norm before another activation.
@@ -133,6 +138,10 @@ impl Deferred {
     pub(super) fn into_operands(self) -> (DispatchTensor, DispatchTensor, Option<Activation>) {
         let (coefficients, activation) = match self.norm_act {
             Some(NormAct { coefficients, activation }) => (coefficients, Some(activation)),
+            // Filling them would take a launch.
+            None if super::is_on_gpu(&self.raw.device()) => {
+                (Tensor::empty([3, self.raw.dims()[4]], &self.raw.device().without_autodiff()), None)
+            }
             None => (Tensor::zeros([3, self.raw.dims()[4]], &self.raw.device().without_autodiff()), None),
         };
         (self.raw.into_dispatch(), coefficients.into_dispatch(), activation)

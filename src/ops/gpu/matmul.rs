@@ -1,21 +1,16 @@
-//! A tiled f32 matmul whose operands may be unfolded grids behind a deferred norm, with bias, ReLU or a max as its epilogue.
+//! A tiled matmul whose operands may be unfolded grids behind a deferred norm.
 //!
-//! Burn's own rounds its operands to TF32 on NVIDIA cards, and has none of these.
+//! Burn's own has neither, and rounds its operands to TF32 on NVIDIA cards whatever the precision.
 
 use burn::tensor::DType;
 use cubecl::prelude::*;
 use cubecl::std::FastDivmod;
 
-use super::order::{beats, relu};
 use super::sums::{Destination, Sums};
+use super::tile::{Fragment, SIDE, Tile, Tiling, WIDE, slot};
 use super::{Buffer, CubeTensor, grid};
 use crate::ops::deferred::gpu::deferred;
 use crate::ops::gpu_layout::{FILL, SMALL_TILE, UNITS, splits};
-
-/// Units along each side of a tile, and the depth of one step.
-const SIDE: usize = 16;
-/// Added to the rows of a shared tile, so that writing down its columns spreads over the banks.
-const SKEW: usize = 4;
 
 /// One axis of an unfolded grid: tap `t` of position `p` lies at `first + p * stride + t * step`, or outside.
 #[derive(Clone, Copy)]
@@ -35,6 +30,7 @@ pub(in crate::ops) struct Matrix {
     pub(in crate::ops) start: usize,
     /// Before any transposing.
     pub(in crate::ops) shape: [usize; 2],
+    /// Of a plain matrix, from one row to the next.
     channels: usize,
     /// None for a plain matrix.
     axes: Vec<Axis>,
@@ -105,6 +101,7 @@ impl Matrix {
         let slope = self.norm_act.as_ref().map(|norm_act| norm_act.1);
         MapLaunch::new(
             self.start,
+            self.shape[0] * self.shape[1],
             self.channels,
             self.channels,
             axes,
@@ -114,82 +111,97 @@ impl Matrix {
     }
 }
 
-/// `left · right`, and what happens to it on its way out, in the order of these fields.
+/// `left · right`.
 pub(in crate::ops) struct Product {
-    pub(in crate::ops) left: Matrix,
-    pub(in crate::ops) right: Matrix,
-    /// Equal runs of rows. Each has its own bias and its own max.
-    pub(in crate::ops) groups: usize,
-    /// Where the first group's starts, and how far apart they lie.
-    pub(in crate::ops) bias: Option<(CubeTensor, usize, usize)>,
-    /// Laid out like the output. Where it is not positive, the product becomes zero.
-    pub(in crate::ops) mask: Option<CubeTensor>,
-    /// Whether what the output holds is added.
-    pub(in crate::ops) adds: bool,
-    pub(in crate::ops) relu: bool,
+    left: Matrix,
+    right: Matrix,
+    /// The matrices of each operand and of the output, which follow each other.
+    pub(in crate::ops) pairs: usize,
+    /// Added to each row.
+    pub(in crate::ops) bias: Option<CubeTensor>,
+}
+
+/// A sum of products with a small output and a great depth. The depth is split among cubes, and summed in order at the end.
+pub(in crate::ops) struct ProductSum {
+    output: Matrix,
+    /// A matrix for each split, from the first term on.
+    partial: Option<(Matrix, usize)>,
+}
+
+impl ProductSum {
+    pub(in crate::ops) fn new(output: Matrix) -> Self {
+        Self { output, partial: None }
+    }
+
+    pub(in crate::ops) fn add(&mut self, product: Product) {
+        let (adds, [rows, columns], depth) =
+            (self.partial.is_some(), self.output.shape, product.left.dims()[1]);
+        let (partial, splits) = self.partial.get_or_insert_with(|| match splits(rows, depth, columns) {
+            1 => (self.output.clone(), 1),
+            splits => (Matrix::empty(&self.output.tensor, [splits * rows, columns]), splits),
+        });
+        product.launch(partial, *splits, adds);
+    }
+
+    pub(in crate::ops) fn finish(self) {
+        let Matrix { tensor, start, shape: [rows, columns], .. } = &self.output;
+        if let Some((partial, splits @ 2..)) = self.partial {
+            Sums::of(&partial.tensor, 0, [1, splits, rows * columns]).write(Destination {
+                tensor,
+                start: *start,
+                stride: 0,
+                adds: false,
+            });
+        }
+    }
 }
 
 impl Product {
     pub(in crate::ops) fn new(left: Matrix, right: Matrix) -> Self {
         assert_eq!(left.dims()[1], right.dims()[0], "matmul: the depths differ");
-        Self { left, right, groups: 1, bias: None, mask: None, adds: false, relu: false }
+        Self { left, right, pairs: 1, bias: None }
+    }
+
+    pub(in crate::ops) fn plus(self, bias: Option<CubeTensor>) -> Self {
+        Self { bias, ..self }
     }
 
     pub(in crate::ops) fn write(self, output: &Matrix) {
-        self.launch(output, self.mask.as_ref(), 1, self.tile(1), false);
+        self.launch(output, 1, false);
     }
 
-    /// For a small output of a great depth, which is split among cubes and summed in order.
+    /// As a [`ProductSum`] of one term.
     pub(in crate::ops) fn sum_into(self, output: &Matrix) {
-        let ([rows, depth], columns) = (self.left.dims(), self.right.dims()[1]);
-        let splits = splits(rows, depth, columns);
-        if splits == 1 {
-            return self.write(output);
-        }
-        let (partial, adds) = (Matrix::empty(&output.tensor, [splits * rows, columns]), self.adds);
-        let product = Self { adds: false, ..self };
-        product.launch(&partial, None, splits, product.tile(splits), false);
-        Sums::of(&partial.tensor, 0, [1, splits, rows * columns]).write(Destination {
-            tensor: &output.tensor,
-            start: output.start,
-            stride: 0,
-            adds,
-        });
-    }
-
-    /// Of the product plus `addend`, which is never stored: `[groups, tiles, 2, columns]` of each tile's max and
-    /// its first row in the tile. Returns the rows of a tile too.
-    pub(in crate::ops) fn max_by_tile(self, addend: Option<&CubeTensor>) -> (CubeTensor, usize) {
-        let (rows, columns, tile) = (self.left.dims()[0], self.right.dims()[1], self.tile(1));
-        let partial = Matrix::empty(
-            &self.left.tensor,
-            [2 * self.groups * (rows / self.groups).div_ceil(tile), columns],
-        );
-        self.launch(&partial, addend, 1, tile, true);
-        (partial.tensor, tile)
+        let mut sum = ProductSum::new(output.clone());
+        sum.add(self);
+        sum.finish();
     }
 
     /// The larger tile does twice the arithmetic for each value that it loads, if there are enough of them.
-    fn tile(&self, splits: usize) -> usize {
-        let ([rows, columns], large) = ([self.left.dims()[0], self.right.dims()[1]], 2 * SMALL_TILE);
-        let room = self.left.tensor.client.properties().hardware.max_shared_memory_size;
-        let is_filled = (rows / self.groups).min(columns) > SMALL_TILE
-            && splits * rows * columns / large.pow(2) >= FILL / 4;
-        if is_filled && room >= 2 * SIDE * (large + SKEW) * size_of::<f32>() { large } else { SMALL_TILE }
+    fn tiling(&self, splits: usize) -> Tiling {
+        let ([rows, columns], client) =
+            ([self.left.dims()[0], self.right.dims()[1]], &self.left.tensor.client);
+        let fragment = Fragment::in_use(client);
+        let large = Tiling { rows: WIDE, columns: WIDE, fragment };
+        let is_filled =
+            rows.min(columns) > SMALL_TILE && self.pairs * splits * rows * columns / WIDE.pow(2) >= FILL / 4;
+        match is_filled && large.shared_bytes() <= client.properties().hardware.max_shared_memory_size {
+            true => large,
+            false => Tiling {
+                rows: SMALL_TILE,
+                columns: if fragment.is_some() { WIDE } else { SMALL_TILE },
+                fragment,
+            },
+        }
     }
 
-    fn launch(&self, output: &Matrix, extra: Option<&CubeTensor>, splits: usize, tile: usize, is_max: bool) {
-        let Self { left, right, groups, .. } = self;
+    fn launch(&self, output: &Matrix, splits: usize, adds: bool) {
+        let (Self { left, right, pairs, bias }, tiling) = (self, self.tiling(splits));
         let ([rows, depth], columns) = (left.dims(), right.dims()[1]);
-        let tiles = [(rows / groups).div_ceil(tile), columns.div_ceil(tile)];
+        let tiles = [rows.div_ceil(tiling.rows), columns.div_ceil(tiling.columns)];
         let run = depth.div_ceil(splits).next_multiple_of(SIDE);
-        let extent =
-            ExtentLaunch::new(*groups, rows / groups, columns, depth, tiles[0], tiles[1], splits, run);
-        let (bias, start, stride) =
-            self.bias.as_ref().map_or((&right.tensor, 0, 0), |bias| (&bias.0, bias.1, bias.2));
-        let [has_bias, has_extra, adds, relu] =
-            [self.bias.is_some(), extra.is_some(), self.adds, self.relu].map(u32::from);
-        let (count, dim) = grid(&left.tensor, splits * groups * tiles[0] * tiles[1] * UNITS);
+        let extent = ExtentLaunch::new(*pairs, rows, columns, depth, tiles[0], tiles[1], splits, run);
+        let (count, dim) = grid(&left.tensor, splits * pairs * tiles[0] * tiles[1] * UNITS);
         // SAFETY: the kernel touches only the rows and columns of these views, which lie within their tensors.
         unsafe {
             product::launch_unchecked(
@@ -200,20 +212,15 @@ impl Product {
                 left.norm_act_arg(),
                 right.tensor.arg(),
                 right.norm_act_arg(),
-                bias.arg(),
-                extra.unwrap_or(&right.tensor).arg(),
+                bias.as_ref().unwrap_or(&right.tensor).arg(),
                 output.tensor.arg(),
                 left.map(),
                 right.map(),
                 output.map(),
                 extent,
-                EpilogueLaunch::new(has_bias, start, stride, has_extra, adds, relu),
-                Variant {
-                    tile,
-                    left_runs_deep: !left.is_transposed,
-                    right_runs_deep: right.is_transposed,
-                    is_max,
-                },
+                OptionsLaunch::new(bias.is_some().into(), adds.into()),
+                Variant { tiling, left_runs_deep: !left.is_transposed, right_runs_deep: right.is_transposed },
+                tiling.element(),
             );
         }
     }
@@ -233,6 +240,8 @@ struct AxisMap {
 #[derive(CubeLaunch, CubeType)]
 struct Map {
     start: usize,
+    /// From one matrix of a batch to the next.
+    stride: usize,
     channels: usize,
     by_channels: FastDivmod<usize>,
     axes: Sequence<AxisMap>,
@@ -242,8 +251,7 @@ struct Map {
 
 #[derive(CubeLaunch, CubeType)]
 struct Extent {
-    groups: usize,
-    /// Of one group.
+    pairs: usize,
     rows: usize,
     columns: usize,
     depth: usize,
@@ -256,22 +264,17 @@ struct Extent {
 
 /// Flags that are the same for all units cost nothing, and spare a compilation each.
 #[derive(CubeLaunch, CubeType)]
-struct Epilogue {
+struct Options {
     has_bias: u32,
-    bias_start: usize,
-    bias_stride: usize,
-    has_extra: u32,
+    /// Whether what the output holds is added.
     adds: u32,
-    relu: u32,
 }
 
-/// An operand "runs deep" if neighbours in memory are neighbours along the depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Variant {
-    tile: usize,
+    tiling: Tiling,
     left_runs_deep: bool,
     right_runs_deep: bool,
-    is_max: bool,
 }
 
 /// Whether the element lies inside its grid, its place in the tensor, and its channel.
@@ -301,196 +304,119 @@ fn locate(map: &Map, row: usize, column: usize) -> (bool, usize, usize) {
     (is_inside, map.start + sample * span + place, channel)
 }
 
-/// Which row or column of a tile, and which depth, a unit loads on its `turn`. Neighbouring units load neighbours.
-#[cube]
-fn slot(turn: usize, #[comptime] tile: usize, #[comptime] runs_deep: bool) -> (usize, usize) {
-    let index = turn * UNITS + UNIT_POS as usize;
-    if runs_deep { (index / SIDE, index % SIDE) } else { (index % tile, index / tile) }
+/// The part of an operand that a tile reads in one step: its rows or columns `from..to`, at the depths `first..end`.
+#[derive(CubeType)]
+struct Window {
+    pair: usize,
+    from: usize,
+    to: usize,
+    first: usize,
+    end: usize,
 }
 
-/// This unit's share of one step of an operand, whose rows or columns `from..to` the tile covers.
+/// This unit's share of a `window`.
 #[cube]
-#[expect(clippy::too_many_arguments, reason = "a kernel cannot hold its buffers in a struct")]
 fn fetch(
     values: &[f32],
     norm_act: &[f32],
     map: &Map,
-    from: usize,
-    to: usize,
-    depth_from: usize,
-    depth_to: usize,
-    staged: &mut Array<f32>,
-    #[comptime] tile: usize,
+    window: Window,
+    next: &mut Array<f32>,
+    #[comptime] across: usize,
     #[comptime] runs_deep: bool,
 ) {
     #[unroll]
-    for turn in 0..tile / SIDE {
-        let (across, deep) = slot(turn, tile, runs_deep);
-        let (across, deep) = (from + across, depth_from + deep);
+    for turn in 0..across / SIDE {
+        let (own, deep) = slot(turn, across, runs_deep);
+        let (own, deep) = (window.from + own, window.first + deep);
         let (is_inside, place, channel) =
-            if runs_deep { locate(map, across, deep) } else { locate(map, deep, across) };
+            if runs_deep { locate(map, own, deep) } else { locate(map, deep, own) };
         let mut value = 0.0f32;
-        if across < to && deep < depth_to && is_inside {
-            value = values[place];
+        if own < window.to && deep < window.end && is_inside {
+            value = values[window.pair * map.stride + place];
             if map.has_norm_act == 1 {
                 value = deferred(value, norm_act, channel, map.channels, map.slope);
             }
         }
-        staged[turn] = value;
+        next[turn] = value;
     }
 }
 
-#[cube]
-fn share(staged: &Array<f32>, shared: &mut [f32], #[comptime] tile: usize, #[comptime] runs_deep: bool) {
-    #[unroll]
-    for turn in 0..tile / SIDE {
-        let (across, deep) = slot(turn, tile, runs_deep);
-        shared[deep * (tile + SKEW) + across] = staged[turn];
-    }
-}
-
-/// A cube makes one tile. A unit's rows are neighbours and its columns lie [`SIDE`] apart, so that reading shared
-/// memory has no bank conflicts and writing the output is coalesced. A step is loaded while the one before is multiplied.
+/// A cube makes one tile.
 #[cube(launch_unchecked)]
-fn product(
+fn product<E: Float>(
     left: &[f32],
     left_norm_act: &[f32],
     right: &[f32],
     right_norm_act: &[f32],
     bias: &[f32],
-    extra: &[f32],
     output: &mut [f32],
     left_map: Map,
     right_map: Map,
     output_map: Map,
     extent: Extent,
-    epilogue: Epilogue,
+    options: Options,
     #[comptime] variant: Variant,
+    #[define(E)] _element: ElemType,
 ) {
-    let tile = comptime![variant.tile];
-    let each = comptime![tile / SIDE];
-    let pitch = comptime![tile + SKEW];
+    let tiling = comptime![variant.tiling];
     let row_tile = CUBE_POS / extent.column_tiles;
     let run = row_tile / extent.row_tiles;
-    let (group, split) = (run % extent.groups, run / extent.groups);
+    let (pair, split) = (run % extent.pairs, run / extent.pairs);
     if split >= extent.splits {
         terminate!();
     }
-    let first_row = group * extent.rows + row_tile % extent.row_tiles * tile;
-    let (end_row, first_column) = ((group + 1) * extent.rows, CUBE_POS % extent.column_tiles * tile);
-    let (down, across) = (UNIT_POS as usize / SIDE, UNIT_POS as usize % SIDE);
-    let end_depth = extent.depth.min((split + 1) * extent.run);
+    let (first_row, first_column) =
+        (row_tile % extent.row_tiles * tiling.rows, CUBE_POS % extent.column_tiles * tiling.columns);
+    let end = extent.depth.min((split + 1) * extent.run);
 
-    let mut lefts = Shared::<[f32]>::new_aligned_slice(SIDE * pitch, 16usize);
-    let mut rights = Shared::<[f32]>::new_aligned_slice(SIDE * pitch, 16usize);
-    let (mut staged_left, mut staged_right) = (Array::<f32>::new(each), Array::<f32>::new(each));
-    let (mut sums, mut factors) = (Array::<f32>::new(each * each), Array::<f32>::new(each));
-    #[unroll]
-    for index in 0..each * each {
-        sums[index] = 0.0;
-    }
+    let mut tile = Tile::<E>::new(tiling);
+    tile.clear();
+    // The last turn fetches nothing, and multiplies the last step.
     for step in 0..extent.run / SIDE + 1 {
-        let depth = split * extent.run + step * SIDE;
+        let first = split * extent.run + step * SIDE;
+        let window = Window { pair, from: first_row, to: extent.rows, first, end };
         fetch(
             left,
             left_norm_act,
             &left_map,
-            first_row,
-            end_row,
-            depth,
-            end_depth,
-            &mut staged_left,
-            tile,
+            window,
+            &mut tile.next_left,
+            tiling.rows,
             variant.left_runs_deep,
         );
+        let window = Window { pair, from: first_column, to: extent.columns, first, end };
         fetch(
             right,
             right_norm_act,
             &right_map,
-            first_column,
-            extent.columns,
-            depth,
-            end_depth,
-            &mut staged_right,
-            tile,
+            window,
+            &mut tile.next_right,
+            tiling.columns,
             variant.right_runs_deep,
         );
-        if step > 0 {
-            #[unroll]
-            for deep in 0..SIDE {
-                #[unroll]
-                for column in 0..each {
-                    factors[column] = rights[deep * pitch + across + column * SIDE];
-                }
-                #[unroll]
-                for row in 0..each {
-                    let factor = lefts[deep * pitch + down * each + row];
-                    #[unroll]
-                    for column in 0..each {
-                        sums[row * each + column] = fma(factor, factors[column], sums[row * each + column]);
-                    }
-                }
-            }
-        }
-        sync_cube();
-        share(&staged_left, &mut lefts, tile, variant.left_runs_deep);
-        share(&staged_right, &mut rights, tile, variant.right_runs_deep);
-        sync_cube();
+        tile.step(step > 0, variant.left_runs_deep, variant.right_runs_deep);
     }
+    tile.finish();
 
+    let columns = comptime![tiling.columns / SIDE];
     #[unroll]
-    for own_column in 0..each {
-        let local = across + own_column * SIDE;
-        let column = first_column + local;
-        let mut offset = 0.0f32;
-        if epilogue.has_bias == 1 && column < extent.columns {
-            offset = bias[epilogue.bias_start + group * epilogue.bias_stride + column];
-        }
-        // Rows in a tile are exact as floats. -1 is none.
-        let (mut best, mut leader) = (0.0f32.runtime(), (-1.0f32).runtime());
+    for own_row in 0..comptime![tiling.rows / SIDE] {
+        let row = first_row + tile.row(own_row);
+        let (_, start, _) = locate(&output_map, run * extent.rows + row, 0);
         #[unroll]
-        for own_row in 0..each {
-            let row = first_row + down * each + own_row;
-            if row < end_row && column < extent.columns {
-                let mut value = sums[own_row * each + own_column] + offset;
-                if variant.is_max {
-                    if epilogue.has_extra == 1 {
-                        value += extra[row * extent.columns + column];
-                    }
-                    if leader < 0.0 || beats(value, best) {
-                        best = value;
-                        leader = f32::cast_from(row - first_row);
-                    }
-                } else {
-                    let (_, place, _) = locate(&output_map, split * extent.rows + row, column);
-                    if epilogue.has_extra == 1 {
-                        value = select(extra[place] > 0.0, value, 0.0f32);
-                    }
-                    if epilogue.adds == 1 {
-                        value += output[place];
-                    }
-                    output[place] = select(epilogue.relu == 1, relu(value), value);
+        for own_column in 0..columns {
+            let column = first_column + tile.column(own_column);
+            if row < extent.rows && column < extent.columns {
+                let mut value = tile.sums[own_row * columns + own_column];
+                if options.has_bias == 1 {
+                    value += bias[column];
                 }
-            }
-        }
-        if variant.is_max {
-            lefts[down * pitch + local] = best;
-            rights[down * pitch + local] = leader;
-        }
-    }
-    if variant.is_max {
-        sync_cube();
-        let local = UNIT_POS as usize;
-        if local < tile && first_column + local < extent.columns {
-            let (mut best, mut leader) = (lefts[local], rights[local]);
-            for other in 1..SIDE {
-                if rights[other * pitch + local] >= 0.0 && beats(lefts[other * pitch + local], best) {
-                    best = lefts[other * pitch + local];
-                    leader = rights[other * pitch + local];
+                if options.adds == 1 {
+                    value += output[start + column];
                 }
+                output[start + column] = value;
             }
-            output[2 * row_tile * extent.columns + first_column + local] = best;
-            output[(2 * row_tile + 1) * extent.columns + first_column + local] = leader;
         }
     }
 }

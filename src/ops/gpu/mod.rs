@@ -3,10 +3,12 @@
 //! No kernel adds floats atomically, and work is split by shape alone, so a result has the same bits every time.
 
 pub(super) mod matmul;
+pub(crate) mod norm;
 pub(super) mod order;
 pub(super) mod sums;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tile;
 pub(crate) mod update;
 
 use burn::backend::TensorMetadata;

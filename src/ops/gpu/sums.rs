@@ -17,7 +17,6 @@ const FEW_PIECES: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) enum Term {
     Values,
-    Squares,
     /// The distances from the norm's mean, and their squares.
     Centred,
     /// The gradient that gets back through the ReLU, and that times the distance from the mean.
@@ -80,8 +79,7 @@ impl<'a> Sums<'a> {
         if pieces <= FEW_PIECES {
             return Sums::of(&partial, 0, [groups, pieces, width]).launch(1, &output);
         }
-        let has_planes = partial.client.features().plane.contains(Plane::Ops);
-        launch!(join_pieces[partial, groups * width * UNITS](partial.arg(), output.tensor.arg(), output.arg(), groups, pieces, width, has_planes));
+        launch!(join_pieces[partial, groups * width * UNITS](partial.arg(), output.tensor.arg(), output.arg(), groups, pieces, width, has_planes(&partial)));
     }
 
     fn launch(&self, pieces: usize, output: &Destination) {
@@ -98,6 +96,22 @@ impl<'a> Sums<'a> {
             self.term,
         ));
     }
+}
+
+/// `[2, columns]`: the mean of each column of dense `values`, and its sum of squares about that mean. They are read once.
+pub(in crate::ops) fn moments(values: &CubeTensor, [rows, columns]: [usize; 2]) -> CubeTensor {
+    let count = pieces(rows, columns);
+    let ([partial, both], all) =
+        ([count, 1].map(|count| values.empty([2 * count, columns], DType::F32)), || {
+            PiecesLaunch::new(0, 1, count, rows, columns)
+        });
+    launch!(measure_pieces[values, count * columns](values.arg(), partial.arg(), all()));
+    launch!(join_moments[values, columns * UNITS](partial.arg(), both.arg(), all(), has_planes(values)));
+    both
+}
+
+fn has_planes(on: &CubeTensor) -> bool {
+    on.client.features().plane.contains(Plane::Ops)
 }
 
 #[derive(CubeLaunch, CubeType)]
@@ -144,7 +158,6 @@ fn sum_pieces(
         let value = values[index];
         match term {
             Term::Values => first += value,
-            Term::Squares => first += value * value,
             Term::Centred => {
                 let centred = value - norm_act[column];
                 first += centred;
@@ -184,6 +197,16 @@ fn join_pieces(
         sum += partial[(group * pieces + piece) * columns + column];
         piece += UNITS;
     }
+    let total = cube_sum(sum, has_planes);
+    if unit == 0 {
+        put(output, &place, group, column, total);
+    }
+}
+
+/// The sum of all units' `own`, for each of them.
+#[cube]
+fn cube_sum(own: f32, #[comptime] has_planes: bool) -> f32 {
+    let (unit, mut sum) = (UNIT_POS as usize, own);
     // One unit of each plane speaks for it, wherever the device has put that plane's units.
     if has_planes {
         let of_plane = plane_sum(sum);
@@ -199,10 +222,58 @@ fn join_pieces(
         sums[unit] = sum;
     }
     sync_cube();
-    if unit == 0 {
-        for other in 1..16usize {
-            sum += sums[other];
-        }
-        put(output, &place, group, column, sum);
+    let mut total = 0.0f32;
+    for other in 0..16usize {
+        total += sums[other];
     }
+    sync_cube();
+    total
+}
+
+/// Each piece's mean and sum of squares, by Welford's update. Values are taken about the piece's first, which keeps their digits.
+#[cube(launch)]
+fn measure_pieces(values: &[f32], partial: &mut [f32], pieces: Pieces) {
+    let (piece, column) = (ABSOLUTE_POS / pieces.columns, ABSOLUTE_POS % pieces.columns);
+    if piece >= pieces.count {
+        terminate!();
+    }
+    let (origin, mut count) = (values[ABSOLUTE_POS], 0.0f32.runtime());
+    let (mut mean, mut squares) = (0.0f32.runtime(), 0.0f32.runtime());
+    for row in range_stepped(piece, pieces.rows, pieces.count) {
+        let value = values[row * pieces.columns + column] - origin;
+        let gap = value - mean;
+        count += 1.0;
+        mean += gap / count;
+        squares += gap * (value - mean);
+    }
+    partial[2 * piece * pieces.columns + column] = origin + mean;
+    partial[(2 * piece + 1) * pieces.columns + column] = squares;
+}
+
+/// A cube takes a column.
+#[cube(launch)]
+fn join_moments(partial: &[f32], both: &mut [f32], pieces: Pieces, #[comptime] has_planes: bool) {
+    let (column, unit) = (CUBE_POS, UNIT_POS as usize);
+    if column >= pieces.columns {
+        terminate!();
+    }
+    let (origin, mut gaps, mut squares) = (partial[column], 0.0f32.runtime(), 0.0f32.runtime());
+    for piece in range_stepped(unit, pieces.count, UNITS) {
+        gaps += rows_of(&pieces, piece) * (partial[2 * piece * pieces.columns + column] - origin);
+    }
+    let mean = origin + cube_sum(gaps, has_planes) / f32::cast_from(pieces.rows);
+    for piece in range_stepped(unit, pieces.count, UNITS) {
+        let gap = partial[2 * piece * pieces.columns + column] - mean;
+        squares += partial[(2 * piece + 1) * pieces.columns + column] + rows_of(&pieces, piece) * gap * gap;
+    }
+    let total = cube_sum(squares, has_planes);
+    if unit == 0 {
+        both[column] = mean;
+        both[pieces.columns + column] = total;
+    }
+}
+
+#[cube]
+fn rows_of(pieces: &Pieces, piece: usize) -> f32 {
+    f32::cast_from((pieces.rows - piece).div_ceil(pieces.count))
 }

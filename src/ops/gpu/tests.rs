@@ -5,6 +5,7 @@ use super::sums::Sums;
 use super::update::{add_compensated, descend, find_non_finite, sum_of_squares};
 use super::{unwrap, wrap};
 use crate::ops::descent::{Descent, Momentum};
+use crate::ops::gpu_layout::parameter_room;
 use crate::testing::{assert_close, gpu, uniform, values, whole_numbers};
 
 fn flat(values: &[f32]) -> Tensor<1> {
@@ -70,7 +71,22 @@ fn every_rule_of_descent_is_the_cpus() {
                 .iter()
                 .map(|value| value.abs())
                 .collect();
-        let found = descend(&descent, flat(&weights), flat(&gradient), flat(&state)).map(values);
+        // Two parameters, of which the first fills its room.
+        let (on_gpu, parts) = (
+            flat(&state),
+            [0..256, 256..301].map(|part| [flat(&weights[part.clone()]), flat(&gradient[part])]),
+        );
+        let all = parameter_room(301);
+        let padded = Tensor::cat(
+            on_gpu
+                .chunk(state.len() / 301, 0)
+                .into_iter()
+                .flat_map(|buffer| [buffer, flat(&vec![0.0; all - 301])])
+                .collect(),
+            0,
+        );
+        let updated = values(Tensor::cat(descend(&descent, parts.into(), &padded, 0, all), 0));
+        let found = [updated, values(padded).chunks(all).flat_map(|buffer| buffer[..301].to_vec()).collect()];
         let [weights, state] =
             [weights, state].map(|values| Tensor::from_floats(&values[..], &Device::flex()));
         let expected = descent
@@ -83,6 +99,10 @@ fn every_rule_of_descent_is_the_cpus() {
 #[test]
 fn norms_and_spoilt_tensors_are_found() {
     assert_eq!(values(sum_of_squares(vec![flat(&[3.0]), flat(&[2.0; 700])])), [2809.0]);
+    assert_eq!(
+        values(sum_of_squares((0..19).map(|len| flat(&vec![1.0; 1 + 100 * len])).collect())),
+        [17_119.0]
+    );
     for (value, expected) in [(f32::MAX, None), (f32::NAN, Some(1)), (f32::NEG_INFINITY, Some(1))] {
         assert_eq!(find_non_finite(vec![flat(&[1.0]), flat(&[0.0, value]), flat(&[2.0])]), expected);
     }

@@ -1,11 +1,15 @@
 //! What keeps a step on the device between its gradients and its new weights. Every tensor is flat.
 
+use std::ops::Range;
+
 use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
-use super::sums::{Destination, Sums, Term};
-use super::{Buffer, launch, unwrap, wrap};
+use super::sums::Sums;
+use super::{Buffer, CubeTensor, launch, unwrap, wrap};
 use crate::ops::descent::{Descent, Momentum};
+use crate::ops::gpu_layout::{FILL, UNITS, parameter_room};
+use crate::size::FLOAT;
 
 /// Kahan's sum, as the sum so far and what it holds too much.
 pub(crate) fn add_compensated([sum, excess]: [Tensor<1>; 2], term: Tensor<1>) -> [Tensor<1>; 2] {
@@ -25,47 +29,149 @@ fn compensated(sum: &mut [f32], excess: &mut [f32], term: &[f32], len: usize, on
     }
 }
 
+/// The tensors that one launch of [`visit_tensors`] reads. Few devices bind many more buffers.
+const AT_ONCE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Visit {
+    /// Copies each tensor to its mark in the output.
+    Copy,
+    /// Writes each unit's sum of squares, from the first tensor's mark on.
+    Squares,
+    /// Writes the mark of a tensor that is not finite.
+    Check,
+}
+
+/// Launches so many `units` for each [`AT_ONCE`] of the `tensors`, each of which has a mark.
+fn visit_all(tensors: &[(CubeTensor, usize)], output: &CubeTensor, units: usize, visit: Visit) {
+    for some in tensors.chunks(AT_ONCE) {
+        let (mut spans, of) =
+            (SequenceArg::new(), |index: usize| some.get(index).unwrap_or(&some[0]).0.arg());
+        for index in 0..AT_ONCE {
+            spans.push(
+                some.get(index)
+                    .map_or(SpanLaunch::new(0, 0), |(tensor, mark)| SpanLaunch::new(tensor.len(), *mark)),
+            );
+        }
+        launch!(visit_tensors[output, units](of(0), of(1), of(2), of(3), of(4), of(5), of(6), of(7), output.arg(), spans, units, visit));
+    }
+}
+
+/// Enough for a pass over the largest of these tensors.
+fn units_for(tensors: &[Tensor<1>]) -> usize {
+    tensors.iter().map(|tensor| tensor.dims()[0].div_ceil(16)).fold(1, usize::max).min(FILL * UNITS)
+}
+
+/// `Tensor::cat` of at least one tensor, which takes a launch for each.
+pub(crate) fn concatenate(tensors: Vec<Tensor<1>>) -> Tensor<1> {
+    let (units, mut len, mut marked) = (units_for(&tensors), 0, Vec::new());
+    for tensor in tensors.into_iter().map(unwrap) {
+        let start = len;
+        len += tensor.len();
+        marked.push((tensor, start));
+    }
+    let joined = marked[0].0.empty([len], DType::F32);
+    visit_all(&marked, &joined, units, Visit::Copy);
+    wrap(joined)
+}
+
 /// Of all these tensors together, of which there is at least one.
 pub(crate) fn sum_of_squares(tensors: Vec<Tensor<1>>) -> Tensor<1> {
-    let tensors: Vec<_> = tensors.into_iter().map(unwrap).collect();
-    let total = tensors[0].zeros(1, DType::F32);
-    for values in &tensors {
-        Sums { term: Term::Squares, ..Sums::of(values, 0, [1, values.len(), 1]) }.write(Destination {
-            tensor: &total,
-            start: 0,
-            stride: 0,
-            adds: true,
-        });
-    }
-    wrap(total)
+    let (units, launches) = (units_for(&tensors), tensors.len().div_ceil(AT_ONCE));
+    let marked: Vec<_> =
+        tensors.into_iter().map(unwrap).zip((0..).map(|index| index / AT_ONCE * units)).collect();
+    let partial = marked[0].0.empty([launches * units], DType::F32);
+    visit_all(&marked, &partial, units, Visit::Squares);
+    wrap(Sums::of(&partial, 0, [1, partial.len(), 1]).total())
 }
 
 /// The place of one of these tensors that holds a value that is not finite. Only that number is read back.
 pub(crate) fn find_non_finite(tensors: Vec<Tensor<1>>) -> Option<usize> {
-    let tensors: Vec<_> = tensors.into_iter().map(unwrap).collect();
-    let found = tensors.first()?.zeros(1, DType::F32);
-    for (place, values) in tensors.iter().enumerate().rev() {
-        launch!(mark_non_finite[values, values.len()](values.arg(), found.arg(), values.len(), (place + 1) as f32));
-    }
+    let (units, found) =
+        (units_for(&tensors), unwrap(Tensor::<1>::from_floats([0.0], &tensors.first()?.device())));
+    visit_all(&tensors.into_iter().map(unwrap).zip(1..).collect::<Vec<_>>(), &found, units, Visit::Check);
     (wrap::<1>(found).into_scalar::<f32>() as usize).checked_sub(1)
 }
 
+#[derive(CubeLaunch, CubeType)]
+struct Span {
+    len: usize,
+    mark: usize,
+}
+
 #[cube(launch)]
-fn mark_non_finite(bits: &[u32], found: &mut [f32], len: usize, mark: f32) {
-    if ABSOLUTE_POS < len && bits[ABSOLUTE_POS] & 0x7f80_0000u32 == 0x7f80_0000u32 {
-        found[0] = mark;
+fn visit_tensors(
+    a: &[f32],
+    b: &[f32],
+    c: &[f32],
+    d: &[f32],
+    e: &[f32],
+    f: &[f32],
+    g: &[f32],
+    h: &[f32],
+    output: &mut [f32],
+    spans: Sequence<Span>,
+    units: usize,
+    #[comptime] visit: Visit,
+) {
+    if ABSOLUTE_POS >= units {
+        terminate!();
+    }
+    let mut sum = visit_one(a, output, spans.index(0usize), units, visit);
+    sum += visit_one(b, output, spans.index(1usize), units, visit);
+    sum += visit_one(c, output, spans.index(2usize), units, visit);
+    sum += visit_one(d, output, spans.index(3usize), units, visit);
+    sum += visit_one(e, output, spans.index(4usize), units, visit);
+    sum += visit_one(f, output, spans.index(5usize), units, visit);
+    sum += visit_one(g, output, spans.index(6usize), units, visit);
+    sum += visit_one(h, output, spans.index(7usize), units, visit);
+    if comptime![visit == Visit::Squares] {
+        output[spans.index(0usize).mark + ABSOLUTE_POS] = sum;
     }
 }
 
-/// As [`Descent::on_flex`].
+/// Returns this unit's sum of squares, if that is wanted.
+#[cube]
+fn visit_one(values: &[f32], output: &mut [f32], span: &Span, units: usize, #[comptime] visit: Visit) -> f32 {
+    let mut sum = 0.0f32;
+    for index in range_stepped(ABSOLUTE_POS, span.len, units) {
+        let value = values[index];
+        match visit {
+            Visit::Copy => output[span.mark + index] = value,
+            Visit::Squares => sum += value * value,
+            Visit::Check => {
+                if u32::reinterpret(value) & 0x7f80_0000u32 == 0x7f80_0000u32 {
+                    output[0] = f32::cast_from(span.mark);
+                }
+            }
+        }
+    }
+    sum
+}
+
+/// As [`Descent::on_flex`], in one launch for all `parameters`: the values and the gradient of each. They take their [`parameter_room`]
+/// one after another, from the `first` place on, in each of the buffers of the `state`, which have `all` places.
+/// The new values are views of one tensor.
 pub(crate) fn descend(
     descent: &Descent,
-    values: Tensor<1>,
-    gradient: Tensor<1>,
-    state: Tensor<1>,
-) -> [Tensor<1>; 2] {
-    let (values, gradient, state) = (unwrap(values), unwrap(gradient), unwrap(state).own());
-    let (len, output) = (values.len(), values.empty([values.len()], DType::F32));
+    parameters: Vec<[Tensor<1>; 2]>,
+    state: &Tensor<1>,
+    first: usize,
+    all: usize,
+) -> Vec<Tensor<1>> {
+    let (state, mut len, mut spans) = (unwrap(state.clone()), 0, Vec::new());
+    for [values, _] in &parameters {
+        spans.push(len..len + values.dims()[0]);
+        len += parameter_room(values.dims()[0]);
+    }
+    let [values, gradient] = [0, 1].map(|part| {
+        let (parts, joined): (Vec<_>, _) =
+            (parameters.iter().map(|both| both[part].clone()).collect(), state.empty([len], DType::F32));
+        let units = units_for(&parts);
+        let marked: Vec<_> = parts.into_iter().map(unwrap).zip(spans.iter().map(|span| span.start)).collect();
+        visit_all(&marked, &joined, units, Visit::Copy);
+        joined
+    });
     let (rule, [a, b, c, d, e]) = match descent.momentum {
         Momentum::None => (Rule::Plain, [0.0; 5]),
         Momentum::Sgd { momentum, intake, nesterov } => {
@@ -86,8 +192,14 @@ pub(crate) fn descend(
         d,
         e,
     );
-    launch!(step[values, len](values.arg(), gradient.arg(), state.arg(), output.arg(), factors, len, rule));
-    [wrap(output), wrap(state)]
+    // What lies between two parameters is updated too, and never read.
+    launch!(update_parameters[values, len](values.arg(), gradient.arg(), state.arg(), factors, len, first, all, rule));
+    let view = |span: Range<usize>| {
+        let handle = values.handle.clone().offset_start((span.start * FLOAT) as u64);
+        let handle = handle.offset_end(((len - span.start - parameter_room(span.len())) * FLOAT) as u64);
+        wrap(CubeTensor { handle, ..values.clone() }.shaped([span.len()]))
+    };
+    spans.into_iter().map(view).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -112,23 +224,24 @@ struct Factors {
 }
 
 #[cube(launch)]
-fn step(
-    values: &[f32],
+fn update_parameters(
+    values: &mut [f32],
     gradient: &[f32],
     state: &mut [f32],
-    output: &mut [f32],
     by: Factors,
     len: usize,
+    first: usize,
+    all: usize,
     #[comptime] rule: Rule,
 ) {
-    let index = ABSOLUTE_POS;
+    let (index, own) = (ABSOLUTE_POS, first + ABSOLUTE_POS);
     if index >= len {
         terminate!();
     }
     let mut direction = gradient[index] * by.scale + by.coupled * values[index];
     if comptime![matches!(rule, Rule::Sgd { .. })] {
-        let velocity = by.a * state[index] + by.b * direction;
-        state[index] = velocity;
+        let velocity = by.a * state[own] + by.b * direction;
+        state[own] = velocity;
         direction = if comptime![rule == Rule::Sgd { nesterov: true }] {
             direction + by.a * velocity
         } else {
@@ -136,15 +249,15 @@ fn step(
         };
     }
     if comptime![matches!(rule, Rule::Adam { .. })] {
-        let mean = state[index] + by.a * (direction - state[index]);
-        let mut square = by.b * state[len + index] + by.c * direction * direction;
-        state[index] = mean;
-        state[len + index] = square;
+        let mean = state[own] + by.a * (direction - state[own]);
+        let mut square = by.b * state[all + own] + by.c * direction * direction;
+        state[own] = mean;
+        state[all + own] = square;
         if comptime![rule == Rule::Adam { amsgrad: true }] {
-            square = square.max(state[2 * len + index]);
-            state[2 * len + index] = square;
+            square = square.max(state[2 * all + own]);
+            state[2 * all + own] = square;
         }
         direction = mean / (square.sqrt() * by.d + by.e);
     }
-    output[index] = values[index] * by.shrink - by.rate * direction;
+    values[index] = values[index] * by.shrink - by.rate * direction;
 }

@@ -79,7 +79,7 @@ fn flattened(points: &Tensor<3>, layers: &[PointLayer], reduce: Reduce) -> (Tens
     };
     let topology = Topology { features, layers: layers.iter().map(shape).collect(), reduce };
     let weights =
-        Tensor::<1>::cat(layers.iter().map(|layer| layer.weight.clone().flatten(0, 1)).collect(), 0);
+        super::gather::join(layers.iter().map(|layer| layer.weight.clone().flatten(0, 1)).collect());
     let for_each_patch = |layer: &PointLayer| layer.bias.clone().expand([patches, layer.weight.dims()[1]]);
     let biases = Tensor::cat(layers.iter().map(for_each_patch).collect(), 1);
     assert!(patches * count > 0, "point MLP: no points in {:?}", points.dims());

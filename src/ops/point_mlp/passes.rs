@@ -99,5 +99,5 @@ where
         let gradient = Tensor::<1>::from_primitive::<B>(B::float_reshape(gradient?, operand.shape()));
         Some(with_gradient(operand, Tensor::<1>::zeros([1], &gradient.device()), move |_| gradient.clone()))
     };
-    Tensor::cat(roots.into_iter().filter_map(root).collect(), 0).sum()
+    roots.into_iter().filter_map(root).reduce(Tensor::add).expect("the weights have a gradient")
 }

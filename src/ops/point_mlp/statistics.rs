@@ -1,6 +1,6 @@
 //! The statistics that a norm needs of a point MLP's last layer, mostly without running that layer.
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor, TensorData};
 
 use super::{PointLayer, point_mlp_moments, small_linear};
 use crate::ops::deferred::rows;
@@ -21,7 +21,7 @@ pub(crate) fn last_layer_moments(points: &Tensor<3>, layers: &[PointLayer]) -> [
     let (PointLayer { weight, bias, .. }, before) = layers.split_last().expect("a point MLP has a layer");
     let (features, device) = (points.dims()[2], points.device());
     let identity = || {
-        let (weight, bias) = (Tensor::eye(features, &device), Tensor::zeros([1, features], &device));
+        let (weight, bias) = (eye(features, &device), Tensor::zeros([1, features], &device));
         [PointLayer { weight, bias, reads: 1, relu: false }]
     };
     let measured = if before.is_empty() { identity().into() } else { before.to_vec() };
@@ -29,9 +29,13 @@ pub(crate) fn last_layer_moments(points: &Tensor<3>, layers: &[PointLayer]) -> [
     let squares =
         (small_linear(scatter.clone(), weight.clone(), bias.zeros_like()) * weight.clone()).sum_dim(0);
     let redone = cancelling_channels(scatter, weight.clone(), squares.clone());
+    let means = small_linear(mean, weight.clone(), bias.clone());
+    if redone.is_empty() {
+        return [means, squares].map(|row| row.squeeze_dim(0));
+    }
 
     // `[2, channels]` of means and squares. Each block of redone channels adds its columns after these.
-    let mut parts = vec![Tensor::cat(vec![small_linear(mean, weight.clone(), bias.clone()), squares], 0)];
+    let mut parts = vec![Tensor::cat(vec![means, squares], 0)];
     let mut columns: Vec<_> = (0..weight.dims()[1] as i32).collect();
     for block in redone.chunks(REDONE_AT_ONCE) {
         let own = |all: &Tensor<2>| all.clone().select(1, Tensor::from_ints(block, &device));
@@ -62,16 +66,20 @@ fn cancelling_channels(scatter: Tensor<2>, weight: Tensor<2>, squares: Tensor<2>
     }
 }
 
+/// Made on the host. On a GPU, Burn's `eye` takes three launches.
+fn eye(width: usize, device: &Device) -> Tensor<2> {
+    let values = (0..width * width).map(|index| f32::from(index % (width + 1) == 0)).collect();
+    Tensor::from_data(TensorData::new(values, [width; 2]), device)
+}
+
 /// `[width, width]` to `[1, width]`.
 fn diagonal(matrix: Tensor<2>) -> Tensor<2> {
-    let identity = Tensor::eye(matrix.dims()[0], &matrix.device().without_autodiff());
+    let identity = eye(matrix.dims()[0], &matrix.device().without_autodiff());
     (matrix * identity).sum_dim(0)
 }
 
 #[cfg(test)]
 mod tests {
-    use burn::tensor::Device;
-
     use super::*;
 
     #[test]

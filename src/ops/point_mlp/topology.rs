@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::ops::gpu_layout::{FEWEST_TILE_ROWS, SMALL_TILE, splits_of_tiles};
+
 /// What becomes of the last layer's output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reduce {
@@ -81,6 +83,56 @@ impl Topology {
             Reduce::Max => vec![patches, width],
             Reduce::Moments => vec![1 + width, width],
         }
+    }
+
+    /// The widths of the activations before the last, together.
+    pub(crate) fn inner_width(&self) -> usize {
+        self.widths().take(self.layers.len()).sum()
+    }
+
+    /// Those of the activations whose gradient a GPU's backward pass stores. That of a max's input is never made.
+    pub(crate) fn gradient_width(&self) -> usize {
+        self.bias_count() - if self.reduce == Reduce::Max { self.last().width } else { 0 }
+    }
+
+    /// The rows that a patch of so many `points` has in that pass: one for each point, or for each that can win.
+    pub(crate) fn backward_rows(&self, points: usize) -> usize {
+        if self.reduce == Reduce::Max {
+            points.min(self.last().width).next_multiple_of(FEWEST_TILE_ROWS)
+        } else {
+            points
+        }
+    }
+
+    /// The floats that a patch holds in that pass. The moments' output and its gradient are stored too.
+    pub(crate) fn backward_floats(&self, points: usize) -> usize {
+        let of_moments = if self.reduce == Reduce::Moments { 2 * self.last().width } else { 0 };
+        self.backward_rows(points) * (self.inner_width() + self.gradient_width() + of_moments)
+    }
+
+    /// The inputs and the outputs of each layer.
+    pub(crate) fn layer_sides(&self) -> Vec<[usize; 2]> {
+        let widths: Vec<_> = self.widths().collect();
+        let sides = |(layer, shape): (usize, &LayerShape)| {
+            [widths[layer + 1 - shape.reads..=layer].iter().sum(), shape.width]
+        };
+        self.layers.iter().enumerate().map(sides).collect()
+    }
+
+    /// The tiles of this `shape` that cover the weights of the [recomputed layers](Self::recomputed_layers).
+    pub(super) fn weight_tiles(&self, shape: [usize; 2]) -> usize {
+        let sides = self.layer_sides().into_iter().take(self.recomputed_layers());
+        sides.map(|[inputs, width]| inputs.div_ceil(shape[0]) * width.div_ceil(shape[1])).sum()
+    }
+
+    /// The shape of the sums that a GPU keeps of those layers' gradients, for groups of so many `rows`: splits by weights.
+    pub(crate) fn weight_sums(&self, rows: usize) -> [usize; 2] {
+        let weights = self
+            .layer_sides()
+            .into_iter()
+            .take(self.recomputed_layers())
+            .map(|[inputs, width]| inputs * width);
+        [splits_of_tiles(self.weight_tiles([SMALL_TILE; 2]).max(1), rows), weights.sum()]
     }
 
     /// Whether the backward pass reaches this link through one winning point a channel.

@@ -9,6 +9,7 @@ use cubecl::logging::{LaunchObservation, LaunchObserver};
 use cubecl::prelude::Client;
 
 use super::{Facts, Processor, Runtime, driver};
+use crate::ops::gpu::tile::Fragment;
 use crate::ops::gpu_layout::MAX_ELEMENTS;
 use crate::size::FLOAT;
 use crate::system::process;
@@ -24,6 +25,7 @@ struct Found {
 
 fn find(runtime: Runtime, index: usize) -> Option<Found> {
     match runtime {
+        _ if runtime.problem().is_some() => None,
         #[cfg(feature = "cuda")]
         Runtime::Cuda => Some(Found {
             device: cubecl::Device::cuda(index).ok()?,
@@ -68,6 +70,7 @@ pub(super) fn facts(runtime: Runtime, index: usize) -> Option<Facts> {
             free_bytes: driver::free_bytes(runtime, index, &name)
                 .or(process::available().filter(|_| shares_memory)),
             largest_buffer_bytes: Some((largest as usize).min(MAX_ELEMENTS * FLOAT)),
+            tensor_cores: Fragment::of(&client).map(|fragment| fragment.element.to_string()),
             name,
             is_software,
             shares_memory,
@@ -98,6 +101,9 @@ pub(crate) fn reserve(processor: Processor, largest_buffer: usize) {
 /// The most that the pools have reserved, as seen by this call and earlier ones. They give back only outgrown pages.
 pub(crate) fn peak_bytes() -> Option<usize> {
     static PEAK: AtomicUsize = AtomicUsize::new(0);
+    if super::failure::has_failed() {
+        return Some(PEAK.load(Ordering::Relaxed));
+    }
     let now = ACTIVE.get()?.memory_report(cubecl::MemoryScope::Device).usage().bytes_reserved as usize;
     Some(PEAK.fetch_max(now, Ordering::Relaxed).max(now))
 }

@@ -1,17 +1,26 @@
 //! Where a command computes, and what this build and this machine offer.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "gpu")]
 mod driver;
 #[cfg(feature = "gpu")]
+mod failure;
+#[cfg(feature = "gpu")]
 mod gpu;
+mod precision;
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burn::tensor::Device;
-#[cfg(feature = "gpu")]
-pub(crate) use gpu::{count_launches, peak_bytes, reserve};
+pub(crate) use precision::Precision;
 use serde::Serialize;
+#[cfg(feature = "gpu")]
+pub(crate) use {
+    failure::run,
+    gpu::{count_launches, peak_bytes, reserve},
+};
 
 use crate::config::Settings;
 use crate::error::Result;
@@ -44,6 +53,15 @@ impl Runtime {
     pub(crate) fn is_built_in(self) -> bool {
         [cfg!(feature = "cuda"), cfg!(feature = "wgpu")][self as usize]
     }
+
+    /// What it lacks on this machine, if that is known, with the cure.
+    pub(crate) fn problem(self) -> Option<&'static str> {
+        #[cfg(feature = "cuda")]
+        if self == Self::Cuda {
+            return cuda::problem();
+        }
+        None
+    }
 }
 
 /// The command that installs a build with a cargo `feature`.
@@ -59,6 +77,8 @@ pub(crate) struct Facts {
     /// `None` if it cannot be asked.
     pub(crate) free_bytes: Option<usize>,
     pub(crate) largest_buffer_bytes: Option<usize>,
+    /// What its tensor cores round their inputs to, if it has any that we can use.
+    pub(crate) tensor_cores: Option<String>,
     /// Whether it is a GPU that the CPU imitates.
     pub(crate) is_software: bool,
     /// Whether its memory is the machine's.
@@ -74,6 +94,9 @@ impl Processor {
                     "is not in this build; in leanburn's source, run `{}`",
                     install_command(runtime.name())
                 )
+            }
+            Some(Self::Gpu(runtime, _)) if let Some(problem) = runtime.problem() => {
+                format!("cannot be used: {problem}")
             }
             // Without a number, the ranks on a machine take its cards in turn.
             Some(first @ Self::Gpu(runtime, _)) if !text.contains(':') && first.facts().is_some() => {
@@ -99,6 +122,10 @@ impl Processor {
 
     pub(crate) fn is_gpu(self) -> bool {
         self != Self::Cpu
+    }
+
+    pub(crate) fn is_cuda(self) -> bool {
+        matches!(self, Self::Gpu(Runtime::Cuda, _))
     }
 
     /// How many cards there are of its runtime, and at least 1.
@@ -128,6 +155,7 @@ impl Processor {
                 name: crate::ops::kernel::Isa::current().name().into(),
                 free_bytes: process::available(),
                 largest_buffer_bytes: None,
+                tensor_cores: None,
                 is_software: false,
                 shares_memory: true,
             }),
@@ -168,12 +196,16 @@ pub(crate) fn list() -> Vec<Facts> {
 }
 
 #[cfg(not(feature = "gpu"))]
-pub(crate) use absent::{count_launches, peak_bytes, reserve};
+pub(crate) use absent::{count_launches, peak_bytes, reserve, run};
 
 /// In a build without a GPU.
 #[cfg(not(feature = "gpu"))]
 mod absent {
     pub(crate) fn reserve(_: super::Processor, _: usize) {}
+
+    pub(crate) fn run<T>(_: super::Processor, work: impl FnOnce() -> super::Result<T>) -> super::Result<T> {
+        work()
+    }
 
     pub(crate) fn peak_bytes() -> Option<usize> {
         None

@@ -48,7 +48,7 @@ pub(crate) fn max(request: &Request) -> Result<ArrayReport> {
     };
     with_element!(inputs.element, T => match request.device {
         Processor::Cpu => reduce::reduce::<T>(&inputs, mask.as_ref(), &mut outputs),
-        gpu => on_gpu::reduce::<T>(&inputs, mask.as_ref(), gpu, &mut outputs),
+        gpu => crate::system::device::run(gpu, || on_gpu::reduce::<T>(&inputs, mask.as_ref(), gpu, &mut outputs)),
     })?;
     if outputs.unselected > 0 {
         let lowest = with_element!(inputs.element, T => T::LOWEST.to_string());

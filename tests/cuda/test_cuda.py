@@ -1,0 +1,126 @@
+"""The CUDA build on a mock driver, which computes nothing. NVRTC and ptxas are NVIDIA's own, from their wheels.
+
+.ci/run has the packages and the build. The slow tests write the kernels' table of docs/gpu.md to kernels.md, beside the binaries.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+BIN = Path(os.environ.get("CARGO_TARGET_DIR", "target")).resolve() / "unoptimised"
+TOOLKIT = Path(sysconfig.get_path("purelib")) / "nvidia/cu13"
+SMALL = "--config voxel.toml --set data.grid=4 --set train.batch=2"
+BENCHMARKS = {
+    "ppf": "--config pointcloud-full.toml --input 2048,1024,4 --set memory.budget=1GiB",
+    "voxel": "--config voxel.toml --set model.in_channels=256 --set model.out_channels=256 --input 1,256,48,48,48 --set memory.budget=1GiB",
+    "resnet": "--config resnet.toml --set model.width=64 --set model.classes=1000 --input 256,3,224,224 --set memory.budget=1.5GiB",
+}
+MOST_LAUNCHES = {"ppf": 1500, "voxel": 60}
+# For one block, by compute capability.
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+
+
+class Machine:
+    """An empty folder with the mock driver, where `python3` has NVIDIA's wheels as it would have PyTorch's."""
+
+    def __init__(self, folder, arch=90):
+        self.folder = folder
+        shutil.copy(BIN / "examples/libmock_cuda.so", folder / "libcuda.so")
+        self.environment = {"PATH": str(Path(sys.executable).parent), "LD_LIBRARY_PATH": str(folder), "MOCK_LOG": str(folder), "MOCK_ARCH": str(arch)}
+
+    def run(self, line, status=0, **environment):
+        words = [BIN / "leanburn", *line.split(), "--json"]
+        done = subprocess.run(words, cwd=self.folder, env=self.environment | environment, capture_output=True, text=True, check=False)
+        assert done.returncode == status and "panicked" not in done.stderr, done.stderr
+        return json.loads(done.stdout)
+
+    def calls(self, kind):
+        lines = (line.split() for line in (self.folder / "calls").read_text().splitlines())
+        return [[int(word) for word in words] for first, *words in lines if first == kind]
+
+    def steps(self, subject, count=1):
+        """After one that compiles."""
+        (self.folder / "calls").unlink(missing_ok=True)
+        return self.run(f"bench-worker {subject} --device cuda --runs {count} --result result")
+
+    def kernels(self, arch):
+        """The name, the registers, the spilled bytes and the shared memory of each kernel that was launched."""
+        for module, shared in {tuple(call) for call in self.calls("launch")}:
+            words = [TOOLKIT / "bin/ptxas", "--verbose", f"--gpu-name=sm_{arch}{'a' if arch == 90 else ''}", f"{module}.ptx"]
+            report = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True).stderr
+            name, registers = re.search(r"entry function '(\w+)'", report)[1], int(re.search(r"Used (\d+) registers", report)[1])
+            spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", report)))
+            yield name, registers, spilled, shared + sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def test_what_is_missing_is_named_with_its_cure(machine):
+    if any(Path(toolkit).exists() for toolkit in ("/usr/local/cuda", "/opt/cuda", "/dev/nvidiactl")):
+        pytest.skip("this machine has CUDA")
+    (machine.folder / "bare").mkdir()
+    (machine.folder / "bare/lib").symlink_to(TOOLKIT / "lib")
+    for environment, words in [
+        ({"LD_LIBRARY_PATH": ""}, ["NVIDIA driver", "--gpus all"]),
+        ({"PATH": ""}, ["NVRTC", "pip install"]),
+        ({"PATH": "", "CUDA_PATH": str(machine.folder / "bare")}, ["headers", "CUDA_PATH"]),
+    ]:
+        error = machine.run(f"train {SMALL} --device cuda", 2, **environment)["error"]
+        assert all(word in error for word in words), error
+
+
+def test_a_card_without_tensor_cores_refuses_their_precision(machine):
+    assert machine.run("devices")["devices"][1]["tensor_cores"] == "tf32"
+    error = machine.run(f"summary {SMALL} --device cuda --set precision=tensor-core", 2, MOCK_ARCH="61")["error"]
+    assert "tensor-core" in error and "mock card" in error
+
+
+def test_a_small_step_takes_few_launches_and_read_backs(machine):
+    counts = []
+    for steps in (1, 2):
+        report = machine.steps(SMALL, steps)
+        counts.append(Counter({kind: len(machine.calls(kind)) for kind in ("launch", "read")}))
+    step = counts[1] - counts[0]
+    assert 0 < report["launches"] == step["launch"] <= 64 and 0 < step["read"] <= 3, step
+    assert report["peak_device_bytes"] <= report["predicted_peak_bytes"]
+
+
+def test_a_fault_of_the_card_ends_the_run_with_its_cause_and_its_checkpoint(machine):
+    train = f"train {SMALL} --device cuda --set train.steps=50 --set train.save_every=2 --set train.pictures=false"
+    error = machine.run(f"{train} --set train.out=full", 1, MOCK_FAULT="memory:1")["error"]
+    assert "cuda ran out of memory" in error and "memory.budget" in error, error
+    error = machine.run(f"{train} --set train.out=lost", 1, MOCK_FAULT="lost:400")["error"]
+    assert "cuda failed or was lost" in error and "--resume" in error, error
+    error = machine.run(f"{train} --set train.out=broken", 1, MOCK_FAULT="module:1")["error"]
+    assert "cuda could not compile a kernel" in error, error
+    assert machine.run("train --resume lost --device cuda")["steps"] == 50
+
+
+@pytest.mark.slow
+def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
+    rows, launches = {}, []
+    for arch, room in SHARED_BYTES.items():
+        for precision in ("f32", "tensor-core"):
+            for case, subject in BENCHMARKS.items():
+                machine = Machine(tmp_path_factory.mktemp(case), arch)
+                report = machine.steps(f"{subject} --set precision={precision}")
+                launches.append(f"{case}, {precision}, sm_{arch}: {report['launches']} launches")
+                assert report["launches"] <= MOST_LAUNCHES.get(case, report["launches"]), launches[-1]
+                assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
+                for name, registers, spilled, shared in machine.kernels(arch):
+                    assert spilled == 0 and shared <= room, (case, arch, name, spilled, shared)
+                    most = rows.setdefault(name, {}).setdefault(arch, [0, 0])
+                    most[:] = max(most[0], registers), max(most[1], shared)
+    lines = [f"| `{name}` | " + " | ".join(f"{value:,}" for pair in found.values() for value in pair) + " |" for name, found in sorted(rows.items())]
+    (BIN / "kernels.md").write_text("\n".join([*lines, "", *launches, ""]))
