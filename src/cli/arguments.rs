@@ -67,6 +67,8 @@ pub(super) enum Command {
         /// Draw memory over the step, by layer and phase
         #[arg(long, value_name = "FILE")]
         plot: Option<PathBuf>,
+        #[command(flatten)]
+        view: super::summary::View,
     },
     /// Compare the time, peak and error of strategies and chunks, each in a process of its own
     #[command(
@@ -283,7 +285,11 @@ pub(super) enum Command {
     Devices,
     /// Print the JSON schema of a config, for editors
     #[command(after_help = "Example: leanburn schema > leanburn.schema.json")]
-    Schema,
+    Schema {
+        /// Print the reference of all keys instead
+        #[arg(long)]
+        markdown: bool,
+    },
     /// Print a script that completes commands and flags in a shell
     #[command(
         after_help = "Example: leanburn completions bash > ~/.local/share/bash-completion/completions/leanburn\n         leanburn completions fish train > ~/.config/fish/completions/train.fish"

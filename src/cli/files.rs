@@ -47,7 +47,7 @@ impl Files {
             | Command::Info { .. }
             | Command::Models
             | Command::Devices
-            | Command::Schema
+            | Command::Schema { .. }
             | Command::Completions { .. } => none,
         }
     }

@@ -5,9 +5,11 @@ mod array_arguments;
 mod completions;
 mod console;
 mod files;
+mod progress;
 mod scans;
 mod scores;
 mod shared_arguments;
+mod summary;
 mod text;
 
 use std::ffi::OsString;
@@ -19,6 +21,7 @@ use std::time::Duration;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use files::Files;
+use progress::Bar;
 use serde::Serialize;
 use serde_json::json;
 
@@ -31,7 +34,7 @@ use crate::system::ranks;
 use crate::system::{budget, limits, signals};
 use crate::tasks::{
     bench, describe, evaluate, export, infer, info, init, merge, patches, register, sample, segment,
-    segment_volume, summary,
+    segment_volume,
 };
 use crate::train::{Launch, RunConfig, schema};
 
@@ -150,7 +153,7 @@ fn execute(command: Command) -> Result<Option<Reply>> {
     let reply = match command {
         Command::Train { config, overrides, resume, overwrite, stop_after } => {
             let launch = Launch { config, overrides: overrides.read()?, resume, overwrite, stop_after };
-            let Some(report) = launch.train(&mut console::Bar::default())? else { return Ok(None) };
+            let Some(report) = launch.train(&mut Bar)? else { return Ok(None) };
             Reply::new(report, text::training)
         }
         Command::Export { model, out, part, dtype } => {
@@ -161,7 +164,10 @@ fn execute(command: Command) -> Result<Option<Reply>> {
             let found = device::list();
             Reply::new(json!({ "devices": found }), |_| text::devices(&found))
         }
-        Command::Schema => Reply::new(schema::schema(), |schema| format!("{schema:#}")),
+        Command::Schema { markdown: false } => Reply::new(schema::schema(), |schema| format!("{schema:#}")),
+        Command::Schema { markdown: true } => {
+            Reply::new(json!({ "markdown": schema::page() }), |_| schema::page().trim_end().into())
+        }
         Command::Completions { shell, program } => {
             let script = completions::script(shell, program);
             Reply::new(json!({ "script": script }), |_| script.trim_end().into())
@@ -172,13 +178,15 @@ fn execute(command: Command) -> Result<Option<Reply>> {
                 format!("wrote {file}; run it with: train --config {file}")
             })
         }
-        Command::Summary { subject, measure, plot } => {
+        Command::Summary { subject, measure, plot, view } => {
             let subject = subject.read()?;
             files.check(Some(&subject.config))?;
             if measure {
                 subject.config.watch_budget();
             }
-            Reply::new(summary::summary(&subject, measure, plot.as_deref())?, text::summary)
+            Reply::new(crate::tasks::summary::summary(&subject, measure, plot.as_deref())?, |summary| {
+                view.text(summary)
+            })
         }
         Command::Bench { subject, strategies, chunks, budgets, runs, plot } => {
             let (subject, sweep) = (subject.read()?, bench::Sweep { strategies, chunks, budgets, runs });
@@ -192,7 +200,7 @@ fn execute(command: Command) -> Result<Option<Reply>> {
             Reply::new(infer::infer(&files.admit(model.read()?)?, part, &input, &out)?, text::array)
         }
         Command::Segment { model, scan, out, png, keep, relabel_all } => {
-            let (config, progress) = (model.read()?, &mut console::Bar::default());
+            let (config, progress) = (model.read()?, &mut Bar);
             let scan = scan.expect("the paths are in their places");
             if config.supervised().is_none() {
                 let keep = keep.into_iter().chain(segment::spared_classes(&config).filter(|_| !relabel_all));
@@ -233,12 +241,12 @@ fn execute(command: Command) -> Result<Option<Reply>> {
                 data,
                 pairs.as_deref(),
                 keypoints.count,
-                &mut console::Bar::default(),
+                &mut Bar,
             )?,
             scores::evaluation,
         ),
         Command::Describe { model, scans, out, keypoints } => {
-            let (config, progress) = (model.read_for(&scans)?, &mut console::Bar::default());
+            let (config, progress) = (model.read_for(&scans)?, &mut Bar);
             let config = files.describing(&config, &out).admit(config)?;
             Reply::new(describe::describe(&config, scans, &out, keypoints.count, progress)?, scans::described)
         }
@@ -249,19 +257,13 @@ fn execute(command: Command) -> Result<Option<Reply>> {
                 out: out.as_deref(),
                 png: png.as_deref(),
             };
-            Reply::new(
-                task.run(&files.admit(model.read_for(&task.scans)?)?, &mut console::Bar::default())?,
-                scans::registered,
-            )
+            Reply::new(task.run(&files.admit(model.read_for(&task.scans)?)?, &mut Bar)?, scans::registered)
         }
         Command::Merge { model, scans, out, poses, png, keypoints } => {
             let outputs = merge::Outputs::new(out, poses, png);
             let config =
                 files.writing([&outputs.out, &outputs.poses, &outputs.png]).admit(model.read_for(&scans)?)?;
-            Reply::new(
-                merge::merge(&config, &outputs, keypoints.count, &mut console::Bar::default())?,
-                scans::merged,
-            )
+            Reply::new(merge::merge(&config, &outputs, keypoints.count, &mut Bar)?, scans::merged)
         }
         Command::Info { file } => Reply::new(info::info(&file)?, scans::info),
         Command::Max(arguments) => Reply::new(files.check(None).and_then(|()| arguments.run())?, text::array),

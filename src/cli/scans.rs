@@ -3,8 +3,8 @@
 use super::text::peak;
 use crate::pretrained::{self, Pretrained};
 use crate::render::plot::short;
-use crate::render::table::table;
-use crate::size::{counted, grouped};
+use crate::render::table::{narrow_table, shape, table};
+use crate::size::{Bytes, counted, grouped};
 use crate::tasks::describe::Described;
 use crate::tasks::info::{Array, Info, Scan};
 use crate::tasks::merge::{Merged, Outputs};
@@ -61,11 +61,28 @@ pub(super) fn merged(report: &Merged) -> String {
 }
 
 pub(super) fn info(info: &Info) -> String {
-    let row = |array: &Array| vec![array.name.clone(), format!("{:?}", array.shape), array.element.clone()];
-    match &info.scan {
-        Some(found) => scan(found),
-        None => table(&["name", "shape", "type"], 3, info.arrays.iter().map(row)),
+    if let Some(found) = &info.scan {
+        return scan(found);
     }
+    let row = |array: &Array| {
+        let axes = if array.shape.is_empty() { "scalar".into() } else { shape(&array.shape) };
+        vec![array.name.clone(), axes, array.element.clone(), peak(array.bytes)]
+    };
+    let mut parts =
+        vec![narrow_table(&["name", "shape", "type", "size"], 3, info.arrays.iter().map(row).collect())];
+    if !info.modules.is_empty() {
+        let rows =
+            info.modules.iter().map(|module| vec![module.name.clone(), Bytes(module.bytes).to_string()]);
+        parts.push(narrow_table(&["module", "size"], 1, rows.collect()));
+    }
+    let total = info.bytes.unwrap_or(0);
+    parts.push(format!(
+        "In all: {} in {} ({})",
+        Bytes(total),
+        counted(info.arrays.len(), "array"),
+        counted(total, "byte")
+    ));
+    parts.join("\n\n")
 }
 
 fn scan(scan: &Scan) -> String {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::text::peak;
 use crate::formats::scan::class_name;
 use crate::render::plot::short;
-use crate::render::table::table;
+use crate::render::table::{paragraphs, table};
 use crate::size::{counted, grouped};
 use crate::tasks::accuracy::{Accuracy, ByClass};
 use crate::tasks::evaluate::{Evaluation, Overlaps, Score};
@@ -46,7 +46,7 @@ pub(super) fn evaluation(report: &Evaluation) -> String {
     let score = match &report.score {
         Score::Loss { loss, samples } => format!("loss {} on {}", short(*loss), counted(*samples, "sample")),
         Score::Scene(found) => format!(
-            "on {}: match recall {:.3}, inlier ratio {:.3}, registration recall {:.3}{}",
+            "on {}: match recall {:.3}, inlier ratio {:.3}, RANSAC recall {:.3}{}",
             counted(found.pairs, "pair"),
             found.recall,
             found.inlier_ratio,
@@ -73,34 +73,37 @@ fn accuracy(found: &Accuracy) -> String {
     let rows = scores.iter().filter_map(|(name, score)| {
         Some(vec![name.escape_debug().to_string(), format!("{:.3}", score.as_f64()?)])
     });
-    format!(
-        "{}\n\n{}accuracy {:.3}{} on {}",
-        table(&["class", column], 1, rows),
+    let totals = format!(
+        "{}accuracy {:.3}{} on {}",
         mean.map_or(String::new(), |mean| format!("mean Dice {mean:.3} over the foreground; ")),
         found.accuracy,
         found.loss.map_or(String::new(), |loss| format!(" and loss {}", short(loss))),
         counted(found.samples, "sample")
-    )
+    );
+    format!("{}\n\n{}", table(&["class", column], 1, rows), paragraphs(&totals))
 }
 
 /// The confusion matrix, with each true class's IoU beside its row.
 fn overlaps(found: &Overlaps) -> String {
+    /// So many predicted classes fit beside each other.
+    const COLUMNS: usize = 5;
     let predicted: Vec<_> = found.iou.keys().map(|class| format!("called {class}")).collect();
-    let header: Vec<_> =
-        ["true class", "IoU"].into_iter().chain(predicted.iter().map(String::as_str)).collect();
-    let rows = found.confusion.iter().map(|(class, counts)| {
-        let iou = match found.iou.get(class) {
-            Some(Some(iou)) => format!("{iou:.3}"),
-            Some(None) => "absent".into(),
-            None => "unseen".into(),
-        };
-        [class_name(*class, found.is_las), iou]
-            .into_iter()
-            .chain(counts.values().copied().map(grouped))
-            .collect()
-    });
+    let part = |(index, predicted): (usize, &[String])| {
+        let header: Vec<_> =
+            ["true class", "IoU"].into_iter().chain(predicted.iter().map(String::as_str)).collect();
+        let rows = found.confusion.iter().map(|(class, counts)| {
+            let iou = match found.iou.get(class) {
+                Some(Some(iou)) => format!("{iou:.3}"),
+                Some(None) => "absent".into(),
+                None => "unseen".into(),
+            };
+            let counts = counts.values().skip(index * COLUMNS).take(COLUMNS).copied().map(grouped);
+            [class_name(*class, found.is_las), iou].into_iter().chain(counts).collect()
+        });
+        table(&header, 1, rows) + "\n"
+    };
     let mut lines = vec![
-        table(&header, 1, rows) + "\n",
+        predicted.chunks(COLUMNS).enumerate().map(part).collect::<Vec<_>>().join("\n"),
         format!(
             "mean IoU {:.3} and accuracy {:.3} on {}",
             found.mean_iou,

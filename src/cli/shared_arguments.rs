@@ -114,8 +114,11 @@ impl SubjectArguments {
                 input = Some(Pt2File::open(model)?.program()?.input.shape);
             }
         }
-        let read = if input.is_some() { RunConfig::read } else { RunConfig::read_for_data };
-        Ok(Subject { config: read(settings)?, input, inference: self.inference })
+        let config = match &input {
+            Some(shape) => RunConfig::read_for_input(settings, shape)?,
+            None => RunConfig::read_for_data(settings)?,
+        };
+        Ok(Subject { config, input, inference: self.inference })
     }
 }
 

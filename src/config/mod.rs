@@ -1,7 +1,7 @@
 //! Settings by `section.key`, each with the line or flag that it came from.
 //!
 //! Every component takes its own keys out. What is left at the end is unknown, and is reported with
-//! the nearest key that was asked for.
+//! the keys that were asked for.
 
 mod document;
 mod lists;
@@ -28,8 +28,16 @@ struct Entry {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     entries: Vec<Entry>,
-    /// Each with the JSON schema of its value.
-    asked: Vec<(&'static str, Schema)>,
+    asked: Vec<Asked>,
+}
+
+/// A key that a component has read, and what it takes.
+#[derive(Clone, Debug)]
+pub(crate) struct Asked {
+    pub(crate) key: &'static str,
+    pub(crate) schema: Schema,
+    /// In words.
+    pub(crate) expected: String,
 }
 
 /// An enum that a setting names.
@@ -93,7 +101,7 @@ impl Settings {
         self
     }
 
-    pub(crate) fn into_asked(self) -> Vec<(&'static str, Schema)> {
+    pub(crate) fn into_asked(self) -> Vec<Asked> {
         self.asked
     }
 
@@ -127,7 +135,7 @@ impl Settings {
         expected: &str,
         read: impl Fn(&Entry) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.asked.push((key, schema));
+        self.asked.push(Asked { key, schema, expected: expected.into() });
         let Some(entry) = self.entry(key) else { return Ok(None) };
         let found = || format!("expected {expected}, found the {} {}", entry.value.type_str(), entry.value);
         read(entry).map(Some).ok_or_else(|| self.refuse(key, found()))
@@ -251,7 +259,7 @@ impl Settings {
 
     /// Refuses the first key that nobody asked for.
     pub(crate) fn finish(self) -> Result<()> {
-        let asked: Vec<_> = self.asked.iter().map(|asked| asked.0).collect();
+        let asked: Vec<_> = self.asked.iter().map(|asked| asked.key).collect();
         let is_section =
             |key: &str| asked.iter().any(|asked| asked.split_once('.').is_some_and(|(head, _)| head == key));
         let is_known = |entry: &&Entry| {
@@ -260,14 +268,36 @@ impl Settings {
         let Some(Entry { key, .. }) = self.entries.iter().find(|entry| !is_known(entry)) else {
             return Ok(());
         };
-        let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
-        let likeness = |known: &str| {
-            strsim::jaro_winkler(&leaf(key), &leaf(known))
-                + strsim::normalized_damerau_levenshtein(key, known) / 2.0
-        };
-        let nearest = asked.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
-        Err(self.refuse(key, format!("unknown key; the nearest valid key is {nearest}")))
+        Err(self.refuse(key, format!("unknown key; {}", alternatives(key, &asked))))
     }
+}
+
+/// The one of the `valid` keys that `key` is a misspelling of, or else those that could stand in its place.
+fn alternatives(key: &str, valid: &[&str]) -> String {
+    let (section, name) = key.rsplit_once('.').unwrap_or(("", key));
+    let typos = |known: &&&str| {
+        let (known_section, known_name) = known.rsplit_once('.').unwrap_or(("", known));
+        (
+            strsim::damerau_levenshtein(&name.to_lowercase(), known_name),
+            strsim::damerau_levenshtein(section, known_section),
+        )
+    };
+    if let Some(nearest) =
+        valid.iter().min_by_key(typos).filter(|nearest| typos(nearest).0 <= (name.len() / 4).min(2))
+    {
+        return format!("the nearest valid key is {nearest}");
+    }
+    let mut own: Vec<_> =
+        valid.iter().filter_map(|known| known.strip_prefix(section)?.strip_prefix('.')).collect();
+    let mut lead = format!("[{section}] of this model has the keys");
+    if own.is_empty() {
+        own =
+            valid.iter().map(|known| known.split_once('.').map_or(*known, |(section, _)| section)).collect();
+        lead = "the top level has".into();
+    }
+    own.sort_unstable();
+    own.dedup();
+    format!("{lead} {}", own.join(", "))
 }
 
 impl Entry {

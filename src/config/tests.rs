@@ -24,12 +24,14 @@ fn the_command_line_beats_the_file_and_needs_no_quotes() {
 }
 
 #[test]
-fn an_unknown_key_shows_its_line_and_the_nearest_key() {
+fn an_unknown_key_shows_its_line_and_a_near_key_or_else_all() {
     for (text, line, nearest) in [
         ("[train]\n\nstpes = 5", "line 3: stpes = 5", "train.steps"),
         ("[trian]\nbatch = 5", "line 2: batch = 5", "train.batch"),
         ("steps = 5", "line 1: steps = 5", "train.steps"),
         ("[train]\nseed = 5", "line 2: seed = 5", "is seed"),
+        ("[train]\nlength = 5", "line 2: length = 5", "[train] of this model has the keys batch, steps"),
+        ("[fit]\nlength = 5", "line 2: length = 5", "the top level has seed, train"),
     ] {
         let mut settings = from(text, &[]);
         for key in ["seed", "train.steps", "train.batch"] {

@@ -103,20 +103,17 @@ fn check_target(arrays: &[NpyFile], counts: &[usize], expected: &[usize], values
 }
 
 impl Arrays {
-    /// All samples as one batch, in order. A file has one or two axes before a sample's own, and just one if
-    /// the schema has a rule. A lone grid or image needs none.
+    /// All samples as one batch, in order.
     pub(crate) fn in_order(paths: &[PathBuf], schema: Schema, layout: Layout) -> Result<Self> {
         let mut files = Vec::<(usize, Vec<NpyFile>)>::with_capacity(paths.len());
-        let (mut samples, mut shapes, axes) = (0, Vec::<Vec<usize>>::new(), schema.arrays[0].axes.len());
+        let (mut samples, mut shapes) = (0, Vec::<Vec<usize>>::new());
         let refuse = |file: &NpyFile, expected: String| {
             Error::file(&file.path, format_args!("its shape is {:?}; expected {expected}", file.shape))
         };
         for path in paths {
             let arrays = open_arrays(path, &schema)?;
             let input = &arrays[0];
-            let allowed = (usize::from(axes < 3), if schema.rule.is_some() { 1 } else { 2 });
-            let leading =
-                input.shape.len().saturating_sub(axes).clamp(allowed.0, allowed.1).min(input.shape.len());
+            let leading = schema.leading_axes(&input.shape);
             let (counts, shape) = input.shape.split_at(leading);
             let mut found = schema.shapes(shape, layout).map_err(|expected| refuse(input, expected))?;
             if let (Some(rule), Some(target)) = (&schema.rule, arrays.get(1))

@@ -145,6 +145,13 @@ impl ShapeRule {
 }
 
 impl Schema {
+    /// How many axes of an input of this `shape` count its samples: one or two, and just one if the schema has a rule. A
+    /// lone grid or image needs none.
+    pub(crate) fn leading_axes(&self, shape: &[usize]) -> usize {
+        let (axes, most) = (self.arrays[0].axes.len(), if self.rule.is_some() { 1 } else { 2 });
+        shape.len().saturating_sub(axes).clamp(usize::from(axes < 3), most).min(shape.len())
+    }
+
     /// Each array's sample shape, given the `outer` shape of the first's. The error says what is expected.
     pub(crate) fn shapes(&self, outer: &[usize], layout: Layout) -> Result<Vec<Vec<usize>>, String> {
         if let Some(rule) = &self.rule {

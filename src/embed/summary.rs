@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::error::Result;
 use super::module::Module;
 use crate::data::Layout;
-use crate::render::table::table;
+use crate::render::table::{narrow_table, paragraphs, shape};
 use crate::size::{Bytes, FLOAT, counted, grouped};
 
 const HEADER: [&str; 6] = ["layer", "shape", "parameters", "output", "PyTorch saves", "leanburn holds"];
@@ -134,9 +134,10 @@ impl Summary {
         };
         let mut rows = vec![HEADER.map(String::from).to_vec()];
         for layer in self.layers.iter().chain([&all]) {
-            let shape: Vec<_> = layer.shape.iter().map(usize::to_string).collect();
-            let mut row =
-                vec![format!("{}{}", layer.name, if layer.falls_back { " *" } else { "" }), shape.join("x")];
+            let mut row = vec![
+                format!("{}{}", layer.name, if layer.falls_back { " *" } else { "" }),
+                shape(&layer.shape),
+            ];
             row.push(if layer.parameters == 0 { "-".into() } else { grouped(layer.parameters) });
             for bytes in [layer.output_bytes, layer.pytorch_saved_bytes, layer.saved_bytes] {
                 row.push(if bytes == 0 { "-".into() } else { Bytes(bytes).to_string() });
@@ -149,7 +150,7 @@ impl Summary {
     /// For a terminal.
     pub fn text(&self) -> String {
         let header = HEADER.map(|title| title.replace(' ', "\n"));
-        let layers = table(&header.each_ref().map(String::as_str), 2, self.cells().into_iter().skip(1));
-        format!("{layers}\n\n{}", self.sentences().join("\n"))
+        let layers = narrow_table(&header.each_ref().map(String::as_str), 2, self.cells().split_off(1));
+        format!("{}\n\n{layers}", paragraphs(&self.sentences().join("\n")))
     }
 }

@@ -22,7 +22,7 @@ const CHANNELS: usize = 4;
 #[derive(Debug)]
 pub(crate) struct GroupedConv {
     /// With the channels of all groups.
-    whole: Conv,
+    pub(super) whole: Conv,
     groups: usize,
     /// With those of one bundle.
     dense: Conv,

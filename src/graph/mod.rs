@@ -13,6 +13,7 @@ mod dropout;
 mod function;
 mod grouped_conv;
 mod joined_conv;
+mod kinds;
 mod layer;
 mod loss;
 mod loss_kind;

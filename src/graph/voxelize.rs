@@ -14,7 +14,7 @@ use crate::ops::voxelize::{self, Link, Weights, reference};
 use crate::size::FLOAT;
 
 #[derive(Debug)]
-pub(crate) struct Transfer(Link);
+pub(crate) struct Transfer(pub(super) Link);
 
 impl Transfer {
     /// To a cube of this `side`.

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::memory::tape::{Tape, Value};
 use crate::ops::deferred::{Deferred, NormAct, reference};
 use crate::random::Key;
+use crate::system::progress;
 
 /// Only `is_fused` matters to a run that no schedule has planned.
 fn call<'a>(samples: usize, shapes: &'a [Vec<usize>], id: NodeId, node: &Node, is_fused: bool) -> Call<'a> {
@@ -37,6 +38,8 @@ pub(crate) fn loss(
     let (shapes, mut found) = (graph.shapes(end, arrays), Vec::new());
     let mean = graph.walk(end, |id, node, mut inputs: Vec<Tensor<5>>| -> Result<_> {
         crate::system::interrupt::check()?;
+        // The second stage is Burn's backward pass, which says nothing.
+        progress::report(progress::Stage { index: 0, count: 2, done: id as f64 / end as f64 });
         Ok(match &node.op {
             Op::Input(array) => load(*array)?,
             Op::Layer(layer) => {

@@ -1,19 +1,22 @@
-//! An array as a PNG, a pixel a value, built while the array streams past.
+//! An array as a PNG with a colour bar, built while the array streams past.
 
 use std::path::Path;
 
 use plotters::style::colors::colormaps::ViridisRGB;
+use plotters::style::{BLACK, RED};
 
 use crate::error::Result;
 use crate::formats::atomic::AtomicFile;
-use crate::render::plot;
+use crate::render::picture::{Panels, Raster};
+use crate::render::plot::Figure;
+use crate::render::scale::Scale;
 
 /// Longer sides are shrunk by a whole factor, keeping the largest value of each cell.
 const LONGEST_SIDE: usize = 2048;
-/// A single row is drawn as a strip of this height.
+/// A single row is drawn as a strip of at least this height.
 const STRIP: usize = 32;
-const NOT_A_NUMBER: [u8; 3] = [255, 0, 0];
-const NEGATIVE_INFINITY: [u8; 3] = [0, 0, 0];
+/// A smaller array is enlarged by a whole factor, up to this side.
+const SIDE: usize = 600;
 
 /// Shows the last two axes. Over any others it takes the largest value.
 pub(crate) struct HeatMap {
@@ -63,19 +66,26 @@ impl HeatMap {
         let [low, high] =
             finite.map(|cell| [cell; 2]).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]).unwrap_or_default();
         let colour = |&cell: &f64| match cell {
-            cell if cell.is_nan() => NOT_A_NUMBER,
-            f64::NEG_INFINITY => NEGATIVE_INFINITY,
-            cell => {
-                let colour = ViridisRGB::get_color(
-                    ((cell / 2.0 - low / 2.0) / (high / 2.0 - low / 2.0).max(f64::MIN_POSITIVE))
-                        .clamp(0.0, 1.0),
-                );
-                [colour.0, colour.1, colour.2]
-            }
+            cell if cell.is_nan() => RED,
+            f64::NEG_INFINITY => BLACK,
+            cell => ViridisRGB::get_color(
+                ((cell / 2.0 - low / 2.0) / (high / 2.0 - low / 2.0).max(f64::MIN_POSITIVE)).clamp(0.0, 1.0),
+            ),
         };
-        let repeats = if self.size[0] == 1 { STRIP } else { 1 };
-        let pixels = self.cells.iter().flat_map(colour).collect::<Vec<_>>().repeat(repeats);
-        self.file.finish_with(plot::png((self.size[1] as u32, (self.size[0] * repeats) as u32), &pixels)?)?;
+        let repeats = if self.size[0] == 1 { STRIP.div_ceil((SIDE / self.size[1]).max(1)) } else { 1 };
+        let pixels = self.cells.iter().map(colour).collect::<Vec<_>>().repeat(repeats);
+        let marks = [("NaN", RED), ("-inf", BLACK)].into_iter().filter(|(_, mark)| pixels.contains(mark));
+        let legend = marks.map(|(name, mark)| (name.into(), mark)).collect();
+        drop(self.cells);
+        let panels = Panels {
+            title: format!("{} rows by {} columns", self.axes[0].0, self.axes[1].0),
+            captions: vec![String::new()],
+            rasters: vec![Raster { width: self.size[1], pixels }],
+            side: SIDE,
+            legend,
+            scale: Some(Scale::Colours([low, high], String::new())),
+        };
+        self.file.finish_with(panels.to_png()?)?;
         Ok([low, high])
     }
 }

@@ -5,5 +5,6 @@ pub(crate) mod gallery;
 pub(crate) mod heat_map;
 pub(crate) mod picture;
 pub(crate) mod plot;
+pub(crate) mod scale;
 pub(crate) mod section;
 pub(crate) mod table;

@@ -4,6 +4,7 @@ use plotters::prelude::*;
 
 use crate::formats::scan::class_name;
 use crate::render::plot::{Canvas, Drawn, FONT, Figure, PALETTE};
+use crate::render::scale::Scale;
 use crate::size::KIB;
 
 const GAP: u32 = 12;
@@ -30,6 +31,7 @@ pub(crate) struct Panels {
     /// About the longer side of a panel.
     pub(crate) side: usize,
     pub(crate) legend: Vec<(String, RGBColor)>,
+    pub(crate) scale: Option<Scale>,
 }
 
 /// Where the parts of [`Panels`] go.
@@ -51,7 +53,7 @@ impl Frame {
     pub(crate) fn bytes(self) -> usize {
         let ((width, height), pixels) =
             (self.size(), self.panels.iter().chain(&self.raster).product::<usize>());
-        3 * (width * height) as usize + Self::PIXEL_BYTES * pixels + 512 * KIB
+        3 * (width * (height + Scale::HEIGHT)) as usize + Self::PIXEL_BYTES * pixels + 512 * KIB
     }
 
     /// The factor, and a panel's size with its gap.
@@ -86,7 +88,8 @@ impl Panels {
 
 impl Figure for Panels {
     fn size(&self) -> (u32, u32) {
-        self.frame().size()
+        let (width, height) = self.frame().size();
+        (width, height + self.scale.as_ref().map_or(0, |_| Scale::HEIGHT))
     }
 
     fn title(&self) -> String {
@@ -116,7 +119,8 @@ impl Figure for Panels {
             canvas.draw(&Rectangle::new([(x, y), (x + 15, y + 15)], colour.filled()))?;
             canvas.draw_text(name, &font, (x + 22, y))?;
         }
-        Ok(())
+        let corner = (left.min(frame.width() / 8) as i32, (frame.size().1 - TITLE) as i32);
+        self.scale.as_ref().map_or(Ok(()), |scale| scale.draw(canvas, corner, zoom))
     }
 }
 

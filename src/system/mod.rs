@@ -12,6 +12,7 @@ pub(crate) mod limits;
 mod pages;
 pub(crate) mod paths;
 pub(crate) mod process;
+pub(crate) mod progress;
 pub(crate) mod ranks;
 pub(crate) mod signals;
 pub(crate) mod temporary;

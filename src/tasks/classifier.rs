@@ -57,6 +57,11 @@ impl<'a> Classifier<'a> {
         Ok(Self { config, blocks, plan })
     }
 
+    /// The side of a tile's cell, in which its points' places are given.
+    pub(super) fn cell(&self, tile: &Tile) -> f64 {
+        cell(tile, self.blocks.block)
+    }
+
     /// Hands `take` the tile, and for each of its points the place of its class in `model.classes`. Call it
     /// on the plan's threads.
     pub(super) fn run<T>(
@@ -104,9 +109,13 @@ impl<'a> Classifier<'a> {
     }
 }
 
+fn cell(tile: &Tile, block: f64) -> f64 {
+    block * tile.growth / f64::from(SQUARE)
+}
+
 /// What sets a tile apart from the built-in model's training data, given the side of a `block` and each point's `votes`.
 fn unfamiliarity<'a>(tile: &Tile, block: f64, votes: impl Iterator<Item = &'a [f32]>) -> Option<String> {
-    let (cell, points) = (block * tile.growth / f64::from(SQUARE), tile.points.len() as f64);
+    let (cell, points) = (cell(tile, block), tile.points.len() as f64);
     let area = tile.cells.len() as f64 * cell * cell;
     // Of a sparse tile's cells many are empty, so its density follows from its blocks.
     let density =

@@ -1,11 +1,13 @@
 //! `leanburn info`: what a file holds, as it was read.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
 
 use crate::cloud::{Scale, VOXELS_IN_RADIUS, Vector};
 use crate::error::Result;
+use crate::formats::element::Element;
 use crate::formats::has_extension;
 use crate::formats::nifti::{self, NiftiFile};
 use crate::formats::npy::NpyFile;
@@ -14,12 +16,44 @@ use crate::formats::scan::{Format, NOISE_CLASSES, ScanFile, Units, holds_points}
 use crate::formats::weights::{Entry, WeightsFile};
 use crate::train::WEIGHTS_FILE;
 
+/// Deeper modules are not listed.
+const MAX_DEPTH: usize = 32;
+
 #[derive(Serialize)]
 pub(crate) struct Info {
     #[serde(flatten)]
     pub(crate) scan: Option<Scan>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) arrays: Vec<Array>,
+    /// Of weights: the bytes of each module at every depth, by name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) modules: Vec<Module>,
+    /// Of all arrays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) bytes: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Module {
+    pub(crate) name: String,
+    pub(crate) bytes: usize,
+}
+
+impl Info {
+    fn new(scan: Option<Scan>, arrays: Vec<Array>) -> Self {
+        let (mut modules, mut total) = (BTreeMap::<Vec<&str>, usize>::new(), 0usize);
+        for array in &arrays {
+            let (parts, bytes) = (array.name.split('.').collect::<Vec<_>>(), array.bytes.unwrap_or(0));
+            total = total.saturating_add(bytes);
+            for depth in (1..parts.len().min(MAX_DEPTH)).filter(|_| arrays.len() > 1) {
+                let sum = modules.entry(parts[..depth].into()).or_default();
+                *sum = sum.saturating_add(bytes);
+            }
+        }
+        let modules =
+            modules.into_iter().map(|(parts, bytes)| Module { name: parts.join("."), bytes }).collect();
+        Self { scan, modules, bytes: (!arrays.is_empty()).then_some(total), arrays }
+    }
 }
 
 #[derive(Serialize)]
@@ -51,11 +85,21 @@ pub(crate) struct Array {
     pub(crate) shape: Vec<usize>,
     #[serde(rename = "type")]
     pub(crate) element: String,
+    /// `None` for a type that is not read.
+    pub(crate) bytes: Option<usize>,
+}
+
+fn bytes(shape: &[usize], element: Element) -> Option<usize> {
+    shape.iter().try_fold(element.size(), |bytes, &axis| bytes.checked_mul(axis))
 }
 
 impl Array {
+    fn new(name: String, shape: Vec<usize>, element: Element) -> Self {
+        Self { name, bytes: bytes(&shape, element), shape, element: element.name() }
+    }
+
     fn of(name: String, file: NpyFile) -> Self {
-        Self { name, element: file.element.name(), shape: file.shape }
+        Self::new(name, file.shape, file.element)
     }
 }
 
@@ -66,16 +110,17 @@ pub(crate) fn info(path: &Path) -> Result<Info> {
     let arrays = if path.join(WEIGHTS_FILE).exists() || is_weights || crate::pretrained::find(path).is_some()
     {
         let file = WeightsFile::open(&if path.is_dir() { path.join(WEIGHTS_FILE) } else { path.into() })?;
-        let array = |entry: Entry| Array { element: entry.type_name(), name: entry.name, shape: entry.shape };
+        let array = |entry: Entry| Array {
+            element: entry.type_name(),
+            bytes: entry.element.ok().and_then(|element| bytes(&entry.shape, element)),
+            name: entry.name,
+            shape: entry.shape,
+        };
         file.entries.into_iter().map(array).collect()
     } else if let Some(name) = nifti::stem(path) {
         let file = NiftiFile::open(path)?;
         let channels = (file.channels > 1).then_some(file.channels);
-        vec![Array {
-            name,
-            shape: file.size.into_iter().chain(channels).collect(),
-            element: file.element.name(),
-        }]
+        vec![Array::new(name, file.size.into_iter().chain(channels).collect(), file.element)]
     } else if has_extension(path, "npz") {
         let mut file = NpzFile::open(path)?;
         file.names()
@@ -86,12 +131,12 @@ pub(crate) fn info(path: &Path) -> Result<Info> {
         vec![Array::of(name(), NpyFile::open(path)?)]
     } else {
         let plain = has_extension(path, "npy").then(|| NpyFile::open(path).ok()).flatten();
-        return Ok(Info {
-            scan: Some(scan(path)?),
-            arrays: plain.map(|file| Array::of(name(), file)).into_iter().collect(),
-        });
+        return Ok(Info::new(
+            Some(scan(path)?),
+            plain.map(|file| Array::of(name(), file)).into_iter().collect(),
+        ));
     };
-    Ok(Info { scan: None, arrays })
+    Ok(Info::new(None, arrays))
 }
 
 fn scan(path: &Path) -> Result<Scan> {

@@ -312,12 +312,14 @@ fn draw(store: &Store, files: &[ScanFile], poses: &[Option<Pose>]) -> Result<Pan
         );
     }
     let view = View::of(points.iter().map(|&(point, _)| point));
+    let reach = view.reach(points.iter().map(|&(point, _)| point));
     Ok(Panels {
         title: format!("{} of {} merged", placed.len(), counted(files.len(), "scan")),
         captions: vec![String::new()],
-        rasters: vec![view.draw(points.iter().map(|&(point, entry)| (point, legend[entry].1)), SIDE)],
+        rasters: vec![view.draw(points.iter().map(|&(point, entry)| (point, legend[entry].1)), reach, SIDE)],
         side: SIDE,
         legend,
+        scale: Some(crate::render::scale::Scale::Length(2.0 * reach / SIDE as f64, false)),
     })
 }
 

@@ -16,6 +16,7 @@ use crate::formats::scan::{Facts, ScanFile};
 use crate::formats::{BUFFER_BYTES, has_extension};
 use crate::render::picture::{Frame, Panels, TopView, class_legend};
 use crate::render::plot::Figure;
+use crate::render::scale::Scale;
 use crate::system::process;
 use crate::train::{Progress, RunConfig};
 
@@ -221,9 +222,9 @@ impl Segmentation {
         };
         let (classes, drawn) = classifier.run(survey, progress, |tile, labels| {
             let classes = in_file_order(tile, &labels, codes, kept);
-            let drawn = picture
-                .is_some()
-                .then(|| from_above(&paths.scan, tile, &classes, codes, facts.is_las()).to_png());
+            let drawn = picture.is_some().then(|| {
+                from_above(&paths.scan, tile, classifier.cell(tile), &classes, codes, &facts).to_png()
+            });
             (classes, drawn)
         })?;
         let drawn = drawn.transpose()?;
@@ -238,7 +239,7 @@ impl Segmentation {
 }
 
 /// North is up, and a pixel holds about four points. `classes` are in the file's order, and those not in `codes` are grey.
-fn from_above(scan: &Path, tile: &Tile, classes: &[i16], codes: &[i16], is_las: bool) -> Panels {
+fn from_above(scan: &Path, tile: &Tile, cell: f64, classes: &[i16], codes: &[i16], facts: &Facts) -> Panels {
     let own = || tile.points.iter().filter(|point| tile.owns(point));
     let extreme = |pick: fn(f64, f64) -> f64| {
         [0, 1].map(|axis| own().map(|point| point.place()[axis]).fold(f64::NAN, pick))
@@ -248,7 +249,8 @@ fn from_above(scan: &Path, tile: &Tile, classes: &[i16], codes: &[i16], is_las: 
     let pixel = (4.0 * extent[0] * extent[1] / classes.len() as f64)
         .sqrt()
         .max(extent[0].max(extent[1]) / SIDE as f64);
-    let mut view = TopView::new(extent.map(|extent| ((extent / pixel) as usize).max(1)));
+    let size = extent.map(|extent| ((extent / pixel) as usize).max(1));
+    let mut view = TopView::new(size);
     for point in own() {
         view.add(
             [0, 1].map(|axis| (point.place()[axis] - low[axis]) / extent[axis]),
@@ -257,12 +259,13 @@ fn from_above(scan: &Path, tile: &Tile, classes: &[i16], codes: &[i16], is_las: 
         );
     }
     let (legend, name) =
-        (class_legend(codes, is_las), scan.file_name().unwrap_or_default().to_string_lossy());
+        (class_legend(codes, facts.is_las()), scan.file_name().unwrap_or_default().to_string_lossy());
     Panels {
         title: name.into(),
         captions: vec![String::new()],
         rasters: vec![view.paint(&legend)],
         side: SIDE,
         legend,
+        scale: Some(Scale::Length(cell * extent[1] / size[1] as f64, facts.units.is_some())),
     }
 }

@@ -104,7 +104,9 @@ pub(crate) fn segment_volume(
     })?;
     let title = volume.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let captions = DEPTHS.iter().map(|depth| format!("{:.0}% along z", 100.0 * depth)).collect();
-    let drawn = png.map(|_| Panels { title, captions, rasters, side: SIDE, legend }.to_png()).transpose()?;
+    let drawn = png
+        .map(|_| Panels { title, captions, rasters, side: SIDE, legend, scale: None }.to_png())
+        .transpose()?;
     let counts = writer.commit()?;
     picture.into_iter().zip(drawn).try_for_each(|(file, bytes)| file.finish_with(bytes))?;
     Ok(SegmentedVolume {

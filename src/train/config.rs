@@ -162,8 +162,12 @@ impl RunConfig {
             Some(shape) => {
                 let refuse =
                     |expected| Error::Usage(format!("--input: expected {expected}, found {shape:?}"));
-                let shapes = schema.shapes(&shape[1..], self.data.preparation.layout()).map_err(refuse)?;
-                Box::new(Synthetic::new(&schema, shapes, shape[0], self.seed))
+                let (counts, sample) = shape.split_at(schema.leading_axes(shape));
+                let shapes = schema.shapes(sample, self.data.preparation.layout()).map_err(refuse)?;
+                let samples = Some(counts.iter().product()).filter(|&samples| samples <= MAX_SAMPLES);
+                let samples =
+                    samples.ok_or_else(|| refuse(format!("at most {} samples", grouped(MAX_SAMPLES))))?;
+                Box::new(Synthetic::new(&schema, shapes, samples, self.seed))
             }
             None if schema.arrays[0].values == Values::Noise => {
                 Box::new(Synthetic::new(&schema, schema.smallest_shapes(), self.train.batch, self.seed))

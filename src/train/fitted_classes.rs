@@ -71,6 +71,19 @@ impl RunConfig {
         Self::read(found)
     }
 
+    /// As [`read`](Self::read). Channels that are not set are those of an input of this `shape`.
+    pub(crate) fn read_for_input(settings: Settings, shape: &[usize]) -> Result<Self> {
+        let config = Self::read(settings.clone())?;
+        let sample = &shape[config.model.architecture.schema(Work::Train).leading_axes(shape)..];
+        if sample.len() != 4 || !config.leaves_open(&settings, "channels") {
+            return Ok(config);
+        }
+        let channels = config.data.preparation.layout().inner(sample).pop();
+        let mut found = counts(Path::new("--input"), [("classes", None), ("channels", channels)])?;
+        found.overlay(settings);
+        Self::read(found)
+    }
+
     /// The config that was read from `settings`, with what they leave open taken from the data or `model.weights`.
     pub(super) fn fit_classes(self, settings: Settings) -> Result<Self> {
         let contents = self.data.contents()?;

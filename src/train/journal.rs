@@ -36,7 +36,16 @@ pub(super) struct StepRecord {
 impl StepRecord {
     pub(super) fn status(&self) -> String {
         let memory = self.rss_bytes.map_or(String::new(), |rss| format!(", {}", Bytes(rss)));
-        format!("loss {:.4}, {} samples/s{memory}", self.loss, short(self.samples as f64 / self.seconds))
+        let losses = match self.generator_loss() {
+            Some(generator) => format!("losses D {:.4} and G {generator:.4}", self.loss),
+            None => format!("loss {:.4}", self.loss),
+        };
+        format!("{losses}, {} samples/s{memory}", short(self.samples as f64 / self.seconds))
+    }
+
+    /// A GAN's. Its `loss` is the discriminator's.
+    fn generator_loss(&self) -> Option<f64> {
+        self.others.get("generator_loss")?.as_f64()
     }
 
     fn scalars(&self) -> impl Iterator<Item = (&str, f64)> {
@@ -58,6 +67,7 @@ pub(super) struct Journal {
     pub(super) curve: Curve,
     /// The first step's and the latest one's.
     pub(super) losses: Option<[f64; 2]>,
+    pub(super) generator_losses: Option<[f64; 2]>,
     lines: usize,
     seconds: f64,
 }
@@ -106,6 +116,7 @@ impl Journal {
             events,
             curve,
             losses: None,
+            generator_losses: None,
             lines: 0,
             seconds: 0.0,
         };
@@ -135,8 +146,10 @@ impl Journal {
     }
 
     fn follow(&mut self, record: &StepRecord) -> Result<()> {
-        self.curve.add(record.step, record.loss);
-        self.losses = Some([self.losses.map_or(record.loss, |losses| losses[0]), record.loss]);
+        self.curve.add(record.step, record.loss, record.generator_loss());
+        let ends = |known: Option<[f64; 2]>, latest: f64| [known.map_or(latest, |ends| ends[0]), latest];
+        self.losses = Some(ends(self.losses, record.loss));
+        self.generator_losses = record.generator_loss().map(|loss| ends(self.generator_losses, loss));
         (self.lines, self.seconds) = (self.lines + 1, self.seconds + record.seconds);
         self.events
             .add(record.time, record.step, record.scalars())

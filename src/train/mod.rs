@@ -8,6 +8,7 @@ mod effort;
 mod fitted;
 mod fitted_classes;
 mod journal;
+mod keys;
 mod launch;
 mod optimizer;
 pub(crate) mod presets;

@@ -33,6 +33,11 @@ pub(crate) struct Report {
     pub(crate) resumed_from: Option<usize>,
     pub(crate) first_loss: f64,
     pub(crate) loss: f64,
+    /// A GAN's. The two above are its discriminator's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) first_generator_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) generator_loss: Option<f64>,
     pub(crate) strategy: Strategy,
     pub(crate) chunk: usize,
     pub(crate) threads: usize,
@@ -117,6 +122,8 @@ impl<'a> Training<'a> {
                 resumed_from: is_resumed.then_some(first),
                 first_loss,
                 loss,
+                first_generator_loss: writer.journal.generator_losses.map(|ends| ends[0]),
+                generator_loss: writer.journal.generator_losses.map(|ends| ends[1]),
                 strategy: plan.strategy,
                 chunk: plan.chunk,
                 threads: plan.threads,

@@ -1,34 +1,57 @@
-//! The config's JSON schema. Types and limits are those that the readers ask for, and the words are the manual's.
+//! The config's JSON schema, and its reference page. Types and limits are those that the readers ask for.
 
 use serde_json::{Map, Value, json};
 
 use super::RunConfig;
-use crate::config::Settings;
+use super::keys::{SECTIONS, Section};
+use crate::config::{Asked, Settings};
 use crate::models;
 
-const MANUAL: &str = include_str!("../../docs/config.md");
+const INTRODUCTION: &str = "\
+# Config
 
-/// The manual's rows for `kind`: each key, with its default and its meaning.
+<!-- `leanburn schema --markdown` writes this page. The meanings are in src/train/keys.rs. -->
+
+A config is a TOML file of at most 4 MiB, in UTF-8 or UTF-16. `--set KEY=VALUE` overrides the file, and the file overrides the
+defaults. Strings need no quotes after `--set`. An unknown key is refused with its line, and with a near key or else the model's
+own keys. Relative paths start at the working directory.
+
+For completion and checks in an editor, run `leanburn schema > leanburn.schema.json`, and start the config with the line
+`#:schema ./leanburn.schema.json`.
+";
+
+impl Section {
+    fn is_for(&self, kind: &str) -> bool {
+        self.kinds.is_empty() || self.kinds.contains(&kind)
+    }
+}
+
+/// Each key of a model of this `kind`, with its default and its meaning.
 fn documented(kind: &str) -> impl Iterator<Item = [&'static str; 3]> {
-    // A heading that starts with a kind names all the kinds that its section is for.
-    let applies = move |section: &&str| {
-        let heading = section.lines().next().unwrap_or_default();
-        !heading.starts_with('`') || heading.split('`').any(|name| name == kind)
-    };
-    let row = |line: &'static str| match line
-        .strip_prefix("| `")?
-        .split('|')
-        .map(str::trim)
-        .collect::<Vec<_>>()[..]
-    {
-        [key, default, meaning, ""] => Some([key.strip_suffix('`')?, default, meaning]),
-        _ => None,
-    };
-    MANUAL.split("\n## ").filter(applies).flat_map(str::lines).filter_map(row)
+    SECTIONS.iter().filter(move |section| section.is_for(kind)).flat_map(|section| section.keys).copied()
+}
+
+/// docs/config.md.
+pub(crate) fn page() -> String {
+    let mut page = String::from(INTRODUCTION);
+    for section in SECTIONS {
+        let (_, least) =
+            models::kinds().find(|(kind, _)| section.is_for(kind)).expect("a section is for some model");
+        let asked = asked(&least);
+        page += &format!(
+            "\n## {}\n\n| Key | Takes | Default | Meaning |\n| --- | --- | --- | --- |\n",
+            section.title
+        );
+        for [key, default, meaning] in section.keys {
+            let expected = asked.iter().rfind(|asked| asked.key == *key).map_or("", |asked| &asked.expected);
+            page += &format!("| `{key}` | {expected} | {default} | {meaning} |\n");
+        }
+    }
+    page
 }
 
 /// Every key that a config may have besides these `assignments`, with the schema of its value.
-fn asked(assignments: &[String]) -> Vec<(&'static str, Value)> {
+fn asked(assignments: &[String]) -> Vec<Asked> {
     let mut settings = Settings::default();
     assignments
         .iter()
@@ -43,7 +66,7 @@ pub(crate) fn schema() -> Value {
     let (mut root, mut rules) = (table(), Vec::new());
     for (index, (kind, least)) in models::kinds().enumerate() {
         let mut own = Map::new();
-        for (key, value) in asked(&least) {
+        for Asked { key, schema: value, .. } in asked(&least) {
             let (mut properties, name) = (&mut root["properties"], key.rsplit('.').next().unwrap_or(key));
             if let Some((section, _)) = key.split_once('.') {
                 if ["model", "data"].contains(&section) {
@@ -87,9 +110,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_page_in_the_docs_is_current() {
+        assert!(
+            page() == include_str!("../../docs/config.md"),
+            "run `leanburn schema --markdown > docs/config.md`"
+        );
+    }
+
+    #[test]
     fn the_manual_lists_exactly_the_keys_of_each_model() {
         for (kind, least) in models::kinds() {
-            let read: BTreeSet<_> = asked(&least).into_iter().map(|(key, _)| key).collect();
+            let read: BTreeSet<_> = asked(&least).into_iter().map(|asked| asked.key).collect();
             assert_eq!(documented(kind).map(|row| row[0]).collect::<BTreeSet<_>>(), read, "{kind}");
         }
     }

@@ -149,16 +149,26 @@ fn window_count_equals_its_definition_for_every_type_order_and_rank() {
 }
 
 #[test]
-fn heat_maps_have_a_pixel_a_value_and_are_brightest_at_the_peak() {
+fn heat_maps_are_brightest_at_the_peak_and_have_a_colour_bar() {
     let (sandbox, mut values) = (Sandbox::new(), vec![0.0; 2 * 5 * 7]);
     values[5 * 7 + 7 + 4] = 1.0;
     for descr in ["<f4", "<f4F"] {
         sandbox.save("x.npy", descr, &[2, 5, 7], &values);
         for line in ["max x.npy --out y.npy --png", "window-count x.npy --window 1 --out z.npy --png y.png"] {
             assert_eq!(sandbox.run(line)["png_range"], json!([0.0, 1.0]));
-            let (size, pixels) = sandbox.picture("y.png");
-            let bright: Vec<_> = (0..35).filter(|pixel| pixels[3 * pixel + 1] > 128).collect();
-            assert_eq!((size, bright), ([7, 5], vec![7 + 4]), "{line}");
+            let ([width, height], pixels) = sandbox.picture("y.png");
+            let place = |colour: [u8; 3]| {
+                pixels
+                    .chunks(3)
+                    .position(|pixel| pixel == colour)
+                    .map(|index| [index % width as usize, index / width as usize])
+            };
+            // Viridis's two ends. A value takes 85 pixels a side.
+            let ([left, top], peak) = (place([68, 1, 84]).unwrap(), place([254, 232, 37]).unwrap());
+            assert_eq!(peak, [left + 4 * 85, top + 85], "{line}");
+            let bar: std::collections::BTreeSet<_> =
+                pixels.chunks(3).skip((width * (height - 42)) as usize).take(width as usize).collect();
+            assert!(bar.len() > 100, "{line}");
         }
     }
 }

@@ -6,6 +6,7 @@ mod bad_input;
 mod checkpoints;
 mod classes;
 mod data_files;
+mod docs;
 mod export;
 mod exported;
 mod gan;
@@ -24,6 +25,8 @@ mod schedule;
 mod support;
 #[cfg(target_os = "linux")]
 mod system;
+#[cfg(target_os = "linux")]
+mod terminal;
 mod training;
 mod volumes;
 mod voxel;

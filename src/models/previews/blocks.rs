@@ -44,8 +44,14 @@ pub(in crate::models) fn preview(classes: &[i16], model: &Model, batch: Batch) -
     }
     let accuracy = right as f64 / labelled.max(1) as f64;
     let title = format!("Blocks of the training data: {:.1}% of the labels match", 100.0 * accuracy);
-    let panels =
-        Panels { title, captions: vec!["labels".into(), "model".into()], rasters, side: SIDE, legend };
+    let panels = Panels {
+        title,
+        captions: vec!["labels".into(), "model".into()],
+        rasters,
+        side: SIDE,
+        legend,
+        scale: None,
+    };
     Ok(Preview {
         figures: vec![("eval_accuracy", accuracy)],
         file_name: "blocks.png",

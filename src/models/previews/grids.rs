@@ -7,9 +7,10 @@ use crate::data::{Batch, DryBatch, Piece, Preparation};
 use crate::error::Result;
 use crate::memory::ledger::Kind;
 use crate::models::state::values;
-use crate::models::{Definition, Model, Part, Preview};
+use crate::models::{Definition, Model, Part, Preview, most_likely};
 use crate::render::picture::{Frame, Panels, Raster};
 use crate::render::plot::{Figure, short};
+use crate::render::scale::Scale;
 use crate::schedule::plan::{Plan, Strategy};
 use crate::size::FLOAT;
 
@@ -26,13 +27,15 @@ fn view_size(shape: &[usize], parts: usize) -> [usize; 2] {
     [1, 2].map(|axis| (shape[axis] * parts).min(SIDE))
 }
 
-/// One grid from above. An occupancy shows its highest occupied part, and any other grid its mean.
+/// One grid from above. An occupancy shows its highest occupied part, and any other grid its mean over depth.
 struct View {
     shape: [usize; 4],
     /// Along a voxel's side, of an occupancy.
     parts: Option<usize>,
     size: [usize; 2],
     pixels: Vec<f32>,
+    /// The mean over depth of each voxel's strongest channel. One-hot grids show this, since their values' mean is flat.
+    strongest: Vec<f32>,
 }
 
 impl View {
@@ -43,6 +46,7 @@ impl View {
             parts,
             size,
             pixels: vec![if parts.is_some() { f32::NAN } else { 0.0 }; size[0] * size[1]],
+            strongest: vec![0.0; size[0] * size[1]],
         }
     }
 
@@ -56,16 +60,13 @@ impl View {
             let voxel = &values[(y / parts * width + x / parts) * channels..][..channels];
             if self.parts.is_none() {
                 *pixel += voxel.iter().sum::<f32>() / (channels * depth) as f32;
+                self.strongest[index] += most_likely(voxel) as f32 / depth as f32;
             } else if let Some(top) =
                 (0..parts).rfind(|z| voxel[(z * parts + y % parts) * parts + x % parts] > 0.5)
             {
                 *pixel = (slice * parts + top) as f32 / parts as f32;
             }
         }
-    }
-
-    fn range(&self) -> [f32; 2] {
-        [f32::min, f32::max].map(|pick| self.pixels.iter().copied().fold(f32::NAN, pick))
     }
 
     fn paint(&self, [low, high]: [f32; 2]) -> Raster {
@@ -75,6 +76,23 @@ impl View {
         };
         Raster { width: self.size[1], pixels: self.pixels.iter().map(colour).collect() }
     }
+}
+
+/// Over all grids, in one `column` of the picture.
+fn range(views: &[[View; 3]], column: usize) -> [f32; 2] {
+    [f32::min, f32::max]
+        .map(|pick| views.iter().flat_map(|row| &row[column].pixels).copied().fold(f32::NAN, pick))
+}
+
+/// If the mean is flat in the last of these `columns`, they show the strongest channel instead. Returns whether they do.
+fn reveal_one_hot(views: &mut [[View; 3]], columns: &[usize]) -> bool {
+    let last = columns[columns.len() - 1];
+    let ([low, high], first) = (range(views, last), &views[0][last]);
+    let is_flat = first.parts.is_none() && first.shape[3] > 1 && high - low <= 1e-4 * high.abs();
+    for row in views.iter_mut().filter(|_| is_flat) {
+        columns.iter().for_each(|&column| row[column].pixels = std::mem::take(&mut row[column].strongest));
+    }
+    is_flat
 }
 
 /// The parts that both and that either of two occupancies hold.
@@ -122,23 +140,27 @@ pub(in crate::models) fn preview(model: &Model, batch: Batch, preparation: &Prep
         ["eval_iou", "input_iou"].into_iter().zip(overlaps.map(|[both, either]| both / either.max(1.0)));
     figures.extend(ious.take(parts.map_or(0, |[input, target]| if input == target { 2 } else { 1 })));
     let scores: Vec<_> = figures.iter().map(|(name, value)| format!("{name} {}", short(*value))).collect();
-    let paint = |[input, output, target]: &[View; 3]| {
-        [
-            input.paint(if parts.is_some() { target } else { input }.range()),
-            output.paint(target.range()),
-            target.paint(target.range()),
-        ]
+    reveal_one_hot(&mut views, &[0]);
+    let quantity = match reveal_one_hot(&mut views, &[1, 2]) {
+        _ if parts.is_some() => "height in voxels",
+        true => "strongest channel, mean over depth",
+        false => "mean over depth and channels",
     };
+    let shared = range(&views, 2);
+    let (of_input, input) =
+        if parts.is_some() { (shared, "input") } else { (range(&views, 0), "input, on its own scale") };
     let panels = Panels {
-        title: format!(
-            "{}: {}",
-            if parts.is_some() { "Height" } else { "Mean over depth" },
-            scores.join(", ")
-        ),
-        captions: ["input", "output", "target"].map(String::from).into(),
-        rasters: views.iter().flat_map(paint).collect(),
+        title: scores.join(", "),
+        captions: [input, "output", "target"].map(String::from).into(),
+        rasters: views
+            .iter()
+            .flat_map(|[input, output, target]| {
+                [input.paint(of_input), output.paint(shared), target.paint(shared)]
+            })
+            .collect(),
         side: SIDE,
         legend: Vec::new(),
+        scale: Some(Scale::Colours(shared.map(f64::from), quantity.into())),
     };
     Ok(Preview { figures, file_name: "grids.png", is_kept: false, picture: panels.to_png()? })
 }
@@ -148,9 +170,22 @@ pub(in crate::models) fn dry_run(definition: &Definition, plan: &Plan, mut batch
     batch.split.samples = grids;
     let most_parts = batch.shapes.iter().map(|shape| (shape[3] as f64).cbrt().round() as usize).max();
     let raster = view_size(&batch.shapes[0], most_parts.unwrap_or(1));
-    let _views = ledger.hold(Kind::Scratch, grids * 3 * raster[0] * raster[1] * FLOAT);
+    let _views = ledger.hold(Kind::Scratch, grids * 6 * raster[0] * raster[1] * FLOAT);
     let outputs = definition.dry_run_inference(plan, Part::Whole, &batch);
     drop([outputs, batch.load(0, Some(1)), batch.load(1, Some(1))]);
     ledger.layer("");
     ledger.touch(Kind::Scratch, Frame { panels: [grids, 3], raster, side: SIDE, legend_entries: 0 }.bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_one_hot_grid_shows_its_classes() {
+        let mut views = [[(); 3].map(|()| View::new(&[1, 1, 2, 3], None, 1))];
+        views[0].iter_mut().for_each(|view| view.add(0, &[1.0, 0.0, 0.0, 0.0, 0.0, 1.0]));
+        assert!(reveal_one_hot(&mut views, &[1, 2]));
+        assert_eq!([range(&views, 1), range(&views, 2)], [[0.0, 2.0]; 2]);
+    }
 }

@@ -11,6 +11,7 @@ use crate::models::state::values;
 use crate::models::{Definition, Model, Part, Preview, most_likely};
 use crate::render::picture::{Frame, Panels, Raster};
 use crate::render::plot::Figure;
+use crate::render::scale::Scale;
 use crate::schedule::plan::{Plan, Strategy};
 
 const DRAWN_VIEWS: usize = 32;
@@ -29,10 +30,11 @@ pub(in crate::models) fn preview(model: &Model, batch: Batch) -> Result<Preview>
         .collect();
     let panels = Panels {
         title: format!("{found} of {views} views are nearest to their partner"),
-        captions: vec!["cosine from 0 (dark) to 1; partners are neighbours".into()],
+        captions: vec!["Partners are neighbours, and a view is not compared with itself".into()],
         rasters: vec![Raster { width: views, pixels }],
         side: SIDE,
         legend: Vec::new(),
+        scale: Some(Scale::Colours([0.0, 1.0], "cosine".into())),
     };
     Ok(Preview {
         figures: vec![("eval_matched", found as f64 / views as f64)],

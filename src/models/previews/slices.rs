@@ -105,6 +105,7 @@ pub(in crate::models) fn preview(
         rasters: rows.into_iter().flat_map(|row| paint(&row)).collect(),
         side: SIDE,
         legend,
+        scale: None,
     };
     Ok(Preview {
         figures: dice.map(|dice| ("eval_dice", dice)).into_iter().collect(),

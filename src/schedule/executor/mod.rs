@@ -24,6 +24,7 @@ use crate::ops::deferred::{Deferred, NormAct};
 use crate::ops::elementwise;
 use crate::ops::gather::gather;
 use crate::random::Key;
+use crate::system::progress;
 
 /// Gives an array's samples, and the range of each one's first axis, flat.
 pub(crate) type Load<'a> = &'a mut dyn FnMut(usize, Range<usize>, Range<usize>) -> Result<Tensor<1>>;
@@ -223,6 +224,13 @@ impl<'a> Executor<'a> {
             let mut registers = Vec::with_capacity(stage.instructions.len());
             for (place, (instruction, carried)) in stage.instructions.iter().zip(&mut carried).enumerate() {
                 crate::system::interrupt::check()?;
+                let within = (window.units.len() * place) as f64 / stage.instructions.len() as f64;
+                let units = window.units.start.saturating_sub(split.own().start) as f64 + within;
+                progress::report(progress::Stage {
+                    index,
+                    count: self.program.stages(),
+                    done: units / split.own().len().max(1) as f64,
+                });
                 let (id, part) = (instruction.value, Part(&window, &extents.results[place]));
                 let (mut operands, _viewed) =
                     self.take_operands(stage, instruction, part, &extents, &mut registers);
@@ -404,7 +412,7 @@ impl<'a> Executor<'a> {
                 let counted = counted.start - call.inputs[0].start..counted.end - call.inputs[0].start;
                 let (sums, gradient) = program.loss().with_gradient(inputs, counted, &call);
                 if is_counted {
-                    carried.sums[0].add(Tensor::cat(sums.into(), 0));
+                    carried.sums[0].add(crate::ops::gather::join(sums.into()));
                 }
                 Some(gradient)
             }

@@ -35,6 +35,8 @@ pub(crate) struct Summary {
     /// Whether the plan fits the budget and the machine. If not, it is the plan for a machine without limit.
     pub(crate) fits: bool,
     pub(crate) budget_bytes: Option<usize>,
+    /// The smallest budget that any plan fits.
+    pub(crate) least_peak_bytes: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) measured_peak_bytes: Option<usize>,
     /// Writing and reading, of the folder that `memory.spill` names.
@@ -77,6 +79,8 @@ pub(crate) struct Variant {
 #[derive(Serialize)]
 pub(crate) struct Layer {
     pub(crate) name: String,
+    #[serde(rename = "type")]
+    pub(crate) kind: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) parameters: usize,
     pub(crate) weight_bytes: usize,
@@ -99,13 +103,13 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         if subject.inference || subject.input.is_some() { None } else { config.validation_source()? };
     let (workload, request) =
         (Workload::new(config, &*source, subject.work()).validating(validation.as_deref()), config.request());
+    let least = || workload.peak_bytes(&request.unpinned().smallest(&workload));
     let (plan, fits) = match request.plan(&workload) {
         Ok(plan) => (plan, true),
         Err(refusal @ Error::Usage(_)) if !config.device.is_gpu() => return Err(refusal),
         Err(refusal) => {
             // A plan that does not fit is still worth seeing. A budget that no plan fits is a mistake.
-            let least = workload.peak_bytes(&request.unpinned().smallest(&workload));
-            if measure || config.memory.budget.is_some_and(|budget| budget < least) {
+            if measure || config.memory.budget.is_some_and(|budget| budget < least()) {
                 return Err(refusal);
             }
             log::warn!("a run would be refused: {refusal}");
@@ -120,7 +124,11 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         ..plan
     };
     let (forecast, plain) = (workload.forecast(&plan), workload.forecast(&plain_plan));
-    let mut layers: Vec<_> = plain.layers.iter().map(|layer| Layer::new(subject, layer, &forecast)).collect();
+    let mut kinds = config.model.definition.graph().layer_kinds();
+    let layer = |layer: &LayerUse| {
+        Layer::new(subject, layer, kinds.remove(&*layer.name).unwrap_or_default(), &forecast)
+    };
+    let mut layers: Vec<_> = plain.layers.iter().map(layer).collect();
     // The data flows from the last objective's network to the first's.
     let names: Vec<_> =
         config.model.architecture.objectives().iter().rev().map(|objective| objective.parameters).collect();
@@ -141,6 +149,7 @@ pub(crate) fn summary(subject: &Subject, measure: bool, plot: Option<&Path>) -> 
         chosen: Variant::new(plan, workload.effort(&plan), &forecast),
         fits,
         budget_bytes: config.memory.budget,
+        least_peak_bytes: least(),
         measured_peak_bytes: None,
         disk_bytes_per_second: plan.storage.spill.filter(|spill| !spill.is_on_host).map(|spill| spill.rates),
         with_spill: workload.with_spill(&request, &plan),
@@ -229,12 +238,23 @@ impl Variant {
 }
 
 impl Layer {
+    /// What the chosen plan holds for it at most: its state, what it saves, and its scratch.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.weight_bytes
+            + self.gradient_bytes
+            + self.optimizer_bytes
+            + self.buffer_bytes
+            + self.saved_bytes
+            + self.scratch_bytes
+    }
+
     /// Scratch is freed between layers, so its largest counts and not its sum.
     pub(crate) fn total<'a>(name: &str, layers: impl Iterator<Item = &'a Self> + Clone) -> Self {
         let sum = |field: fn(&Self) -> usize| layers.clone().map(field).sum();
         let largest = |field: fn(&Self) -> usize| layers.clone().map(field).max().unwrap_or(0);
         Self {
             name: name.into(),
+            kind: String::new(),
             shape: Vec::new(),
             parameters: sum(|layer| layer.parameters),
             weight_bytes: sum(|layer| layer.weight_bytes),
@@ -250,12 +270,13 @@ impl Layer {
         }
     }
 
-    fn new(subject: &Subject, plain: &LayerUse, chosen: &Forecast) -> Self {
+    fn new(subject: &Subject, plain: &LayerUse, kind: String, chosen: &Forecast) -> Self {
         let chosen = chosen.layers.iter().find(|layer| layer.name == plain.name).cloned().unwrap_or_default();
         let trained = if subject.inference { 0 } else { plain.parameters };
         let shape = subject.config.model.definition.graph().shown_shape(plain);
         Self {
             name: plain.name.clone(),
+            kind,
             shape: subject.config.data.preparation.layout().outer_batch(&shape),
             parameters: plain.parameters,
             weight_bytes: plain.parameters * FLOAT,
