@@ -44,7 +44,10 @@ fn a_part_at_half_precision_is_half_the_file_and_runs_alone() {
         }
     }
     let listed = &sandbox.run("info f16.npz")["arrays"][0];
-    assert_eq!(*listed, json!({ "name": "conv1.weight", "shape": [64, 4, 1], "type": "f16" }));
+    assert_eq!(
+        *listed,
+        json!({ "name": "conv1.weight", "shape": [64, 4, 1], "type": "f16", "bytes": 64 * 4 * 2 })
+    );
     sandbox.refused("infer f32.bpk --part whole --input x.npy --out y.npy", &["only the encoder"]);
     sandbox.refused(&format!("train {TINY} --set model.weights=f32.bpk"), &["only the encoder"]);
     sandbox.refused("export run --dtype bf16 --out x.npz", &["NumPy has no bf16"]);

@@ -143,7 +143,7 @@ fn describe_writes_the_codewords_of_the_patches_at_keypoints_of_the_scan() {
 
     assert_eq!(
         sandbox.run("info out/hills.npz")["arrays"][1],
-        json!({ "name": "descriptors", "shape": [20, 512], "type": "f32" })
+        json!({ "name": "descriptors", "shape": [20, 512], "type": "f32", "bytes": 20 * 512 * 4 })
     );
     sandbox.write("other/hills.ply", sandbox.read("hills.ply"));
     sandbox.refused("describe run hills.ply other --out out", &["would replace those of hills.ply"]);

@@ -105,7 +105,7 @@ fn segment_labels_each_voxel_in_its_place_under_the_volumes_header() {
     sandbox.write("two.nii", nifti(&[2, 2, 2, 2], &noise(0, 16)));
     assert_eq!(
         sandbox.run("info two.nii")["arrays"],
-        json!([{ "name": "two", "shape": [2, 2, 2, 2], "type": "f32" }])
+        json!([{ "name": "two", "shape": [2, 2, 2, 2], "type": "f32", "bytes": 64 }])
     );
     sandbox.refused("segment run two.nii --out x.nii", &["two.nii", "2 channels"]);
     sandbox.refused("segment run new.nii --out x.ply", &["x.ply", ".nii.gz"]);

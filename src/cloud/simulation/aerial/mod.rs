@@ -162,7 +162,8 @@ mod tests {
                         if let Some(index) =
                             [flight::GROUND, flight::BUILDING].iter().position(|&class| class == point.class)
                         {
-                            let metres = f64::from(point.height - grounds[5]) * tile.growth / 2.0;
+                            // Only a narrow opening follows a mountainside, and only a wide one sees under a roof.
+                            let metres = f64::from(point.height - grounds[[3, 5][index]]) * tile.growth / 2.0;
                             heights[index] =
                                 [heights[index][0] + f64::from(metres > 2.0), heights[index][1] + 1.0];
                         }
@@ -173,7 +174,7 @@ mod tests {
         assert_eq!(Vec::from_iter(classes), [NO_CLASS, 2, 3, 4, 5, 6]);
         let [ground, building] = heights.map(|[raised, all]| raised / all);
         assert!(
-            ground < 0.3 && building > 0.7,
+            ground < 0.1 && building > 0.7,
             "{ground} of the ground and {building} of the buildings are raised"
         );
     }
