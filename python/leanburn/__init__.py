@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._errors import BudgetError
+from ._imports import importing
 
 if TYPE_CHECKING:
     from . import ops
@@ -49,11 +50,12 @@ def empty_cache() -> None:
 
 
 def __getattr__(name: str) -> object:
-    if name == "ops":
-        return import_module(".ops", __name__)
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f".{module}", __name__), name)
+    with importing:
+        if name == "ops":
+            return import_module(".ops", __name__)
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.ma import MaskedArray
 from numpy.typing import NDArray
 
 # An argument's name, and its array.
@@ -46,7 +47,7 @@ def lendable(name: str, value: Any) -> Named:
             value = (value.detach().float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
         except TypeError as problem:
             raise TypeError(f"{name}: {problem}") from None
-    if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
+    if not isinstance(value, np.ndarray) or isinstance(value, MaskedArray):
         raise TypeError(f"{name}: expected a tensor or a NumPy array, found {type(value).__name__}")
     if value.dtype.kind not in "biuf" or value.itemsize > 8:
         raise TypeError(f"{name}: expected real numbers of up to 64 bits, found {value.dtype}")

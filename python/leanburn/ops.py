@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arrays import check_together, default_threads, is_tensor, lendable, whole_number
+from ._imports import importing
 
 __all__ = ["chamfer", "list_max", "masked_max", "sliding_max", "window_count"]
 
@@ -22,8 +23,8 @@ Array = TypeVar("Array")
 def _differentiable(run: Callable[[], tuple[NDArray[Any], _native.Pullback]], *inputs: Any, needs_inputs: bool = False) -> Any:
     if not is_tensor(inputs[0]):
         return run()[0]
-    from ._autograd import Op
-
+    with importing:
+        from ._autograd import Op
     return Op.apply(run, needs_inputs, *inputs)
 
 
@@ -52,8 +53,8 @@ def list_max(maps: Iterable[Array]) -> Array:
         check_together({"maps[0]": first, **named})
         running.offer(arrays, default_threads())
         if is_tensor(first):
-            from ._autograd import Shared, Token
-
+            with importing:
+                from ._autograd import Shared, Token
             shared = shared or Shared(running)
             tokens += [Token.apply(each, shared, index) for index, each in enumerate(group, count) if each.requires_grad]
         count += len(group)
@@ -61,8 +62,8 @@ def list_max(maps: Iterable[Array]) -> Array:
     values = running.finish(default_threads()).reshape(shape)
     if not is_tensor(first):
         return cast(Array, values)
-    from ._autograd import Max, Place
-
+    with importing:
+        from ._autograd import Max, Place
     return cast(Array, Max.apply(values, Place.of(first), shared, *tokens))
 
 
@@ -111,8 +112,8 @@ def window_count(
     counts = _native.window_count(values, size, step, count == "ones", default_threads())
     if not is_tensor(mask):
         return cast(Array, counts)
-    from ._autograd import Place
-
+    with importing:
+        from ._autograd import Place
     return cast(Array, Place(cast(Any, mask).device).tensor(counts))
 
 

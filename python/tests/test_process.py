@@ -76,6 +76,8 @@ def test_other_threads_run_meanwhile_and_ctrl_c_stops_the_work(script):
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGINT)
 
+        # A shell's background job starts with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt).start()
         try:
             net(batch)
@@ -104,6 +106,36 @@ def test_forked_workers_do_not_hang_while_the_parent_computes(script):
         assert all(thread.is_alive() for thread in threads)
         is_done.set()
         [thread.join() for thread in threads]
+    """)
+
+
+@pytest.mark.parametrize("module", ["leanburn.ops", "leanburn._autograd", "numpy.ma"])
+def test_a_fork_during_another_threads_first_call_does_not_hang(script, module):
+    script(f"""
+        import os, signal, threading, time, torch, leanburn
+        from importlib.machinery import PathFinder
+        is_importing = threading.Event()
+
+        class SlowImport:
+            def find_spec(self, name, *_):
+                if name == {module!r}:
+                    spec = PathFinder.find_spec(name, *_)
+                    run = spec.loader.exec_module
+                    spec.loader.exec_module = lambda found: (is_importing.set(), time.sleep(0.5), run(found))
+                    return spec
+
+        def call():
+            assert leanburn.ops.list_max([torch.ones(3)]).sum() == 3
+            is_importing.set()
+
+        sys.meta_path.insert(0, SlowImport())
+        threading.Thread(target=call).start()
+        is_importing.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            call()
+            os._exit(0)
+        assert os.wait()[1] == 0
     """)
 
 
