@@ -66,13 +66,15 @@ impl Cover {
         let tile = self.tile();
         let rows = rows(tile, centre);
         let count = (count_points(tile, &rows) - part).div_ceil(parts);
+        // A point's four blocks are mirrored in four ways, so that their errors differ.
+        let is_mirrored = |centre: i32| self.blocks.vocabulary.any_sensor && centre % SQUARE != 0;
+        let sides = centre.map(|centre| f64::from(if is_mirrored(centre) { -SQUARE } else { SQUARE }));
         let (mut dealt, mut before) = (0, 0);
         for cell in rows.into_iter().flatten() {
             let points = tile.points_of(cell);
             while let Some(index) = points.clone().nth(part + dealt * parts - before) {
                 let place = tile.points[index].place();
-                let place =
-                    [0, 1].map(|axis| (place[axis] - f64::from(centre[axis])) / f64::from(SQUARE) + 0.5);
+                let place = [0, 1].map(|axis| (place[axis] - f64::from(centre[axis])) / sides[axis] + 0.5);
                 visit(self.blocks.slots(dealt, count, 0), cell, index, place.map(|place| place as f32));
                 dealt += 1;
             }

@@ -56,7 +56,9 @@ class Machine:
         for module, shared in {tuple(call) for call in self.calls("launch")}:
             words = [TOOLKIT / "bin/ptxas", "--verbose", f"--gpu-name=sm_{arch}{'a' if arch == 90 else ''}", f"{module}.ptx"]
             report = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True).stderr
-            name, registers = re.search(r"entry function '(\w+)'", report)[1], int(re.search(r"Used (\d+) registers", report)[1])
+            # A variant's name ends in its types and a hash.
+            name = re.search(r"entry function '(\w+?)(_[a-z]+_[fiu]\d+\w*|_[0-9a-f]{8})?'", report)[1]
+            registers = int(re.search(r"Used (\d+) registers", report)[1])
             spilled = sum(map(int, re.findall(r"(\d+) bytes (?:spill|stack frame)", report)))
             yield name, registers, spilled, shared + sum(map(int, re.findall(r"(\d+) bytes smem", report)))
 

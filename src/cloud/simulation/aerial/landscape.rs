@@ -70,9 +70,9 @@ impl Landscape {
                 1 => (draws.between(3.0, 12.0), 0.12, draws.between(0.6, 2.0), Material::Other),
                 _ => (
                     draws.between(2.0, 10.0),
-                    draws.between(0.4, 1.2),
-                    draws.between(0.8, 3.5),
-                    Material::Foliage(draws.magnitude(2.0, 8.0)),
+                    draws.between(0.4, 1.5),
+                    draws.between(0.8, 4.0),
+                    Material::Foliage(draws.magnitude(2.0, 16.0)),
                 ),
             };
             let strip = plot(self, [length, width], draws);
@@ -174,7 +174,7 @@ impl Landscape {
 
     /// Trees, scrub and tall grass. Each grows in patches, which may be a closed canopy.
     fn add_plants(&mut self, draws: &mut Draws) {
-        let (thickness, conifer_share) = (draws.magnitude(0.35, 5.0), draws.between(-0.6, 0.6));
+        let (thickness, conifer_share) = (draws.magnitude(0.4, 8.0), draws.between(-0.6, 0.6));
         for (least, most, share) in [(5.0, 24.0, 0.85), (1.2, 5.0, 0.85), (0.3, 0.9, 0.5)] {
             let (typical, patches) =
                 (draws.magnitude(least, most), Hills::new(&[25.0, 40.0, 60.0, 90.0], 0.15, draws));

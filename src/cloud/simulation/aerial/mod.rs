@@ -8,7 +8,7 @@ mod terrain;
 
 use flight::Flight;
 use landscape::{Landscape, MAX_BODIES};
-use terrain::{Hills, Place};
+use terrain::{Hills, Place, Scarps};
 
 use super::Draws;
 use crate::cloud::{NO_CLASS, SQUARE, Tile, TilePoint};
@@ -100,6 +100,8 @@ pub(crate) fn part(
     let slope = if is_varied && draws.chance(0.5) { draws.between(0.0, 0.4) } else { 0.0 };
     let hills =
         Hills::new(&[400.0, 200.0, 120.0], slope * draws.between(0.0, 0.8), draws).tilted(slope, draws);
+    let scarps = if is_varied && draws.chance(0.25) { 1 + draws.below(2) } else { 0 };
+    let scarps = Scarps::new(scarps, side, 20.0 / tile.growth, draws);
     let noise = if is_varied && draws.chance(0.15) { draws.between(0.0, 0.07) / tile.growth } else { 0.0 };
 
     let cells = || tile.cells_in(corner.map(|first| first as i32..=(first + side) as i32 - 1));
@@ -110,7 +112,8 @@ pub(crate) fn part(
         if index == centre || draws.chance(share) {
             let old = &tile.points[index];
             let place = Place::from(old.place()) - Place::from(corner);
-            let height = f64::from(old.height) + hills.at(place) + noise * draws.between(-1.7, 1.7);
+            let height =
+                f64::from(old.height) + hills.at(place) + scarps.at(place) + noise * draws.between(-1.7, 1.7);
             let mut point = TilePoint::at((place / scale).into(), (height / scale) as f32);
             (point.intensity, point.class, point.returns) = (old.intensity, old.class, old.returns);
             add(&mut points, point);
@@ -119,16 +122,31 @@ pub(crate) fn part(
     Tile::new(if is_varied { vary_sensor(points, draws) } else { points }, MAX_CELLS, tile.growth * scale)
 }
 
-/// Changes the contrast of the intensities, and sometimes drops them, the return numbers, or all but the first returns.
+/// Changes the contrast of the intensities and how bright roofs and plants are. Sometimes it drops the intensities, the
+/// return numbers, or later returns, as under a closed canopy.
 fn vary_sensor(mut points: Vec<TilePoint>, draws: &mut Draws) -> Vec<TilePoint> {
     let (has_intensity, has_returns) = (draws.chance(0.7), draws.chance(0.8));
-    if !has_returns && draws.chance(0.3) && points.iter().any(|point| point.returns[0] <= 1) {
-        points.retain(|point| point.returns[0] <= 1);
+    if draws.chance(0.25) && points.iter().any(|point| point.returns[0] <= 1) {
+        let stopped = draws.between(0.3, 1.2);
+        points.retain_mut(|point| {
+            let (is_first, is_stopped) = (point.returns[0] <= 1, draws.chance(stopped));
+            if is_first && is_stopped {
+                point.returns[1] = point.returns[0];
+            }
+            is_first || !is_stopped
+        });
     }
     let contrast = draws.magnitude(0.5, 1.6) as f32;
+    let [roofs, plants] = [0.6, 0.4].map(|spread| (spread * draws.between(-1.0, 1.0)).exp() as f32);
     for (point, index) in points.iter_mut().zip(0..) {
         point.index = index;
-        point.intensity = if has_intensity { point.intensity.max(0.0).powf(contrast) } else { 0.0 };
+        let brightness = match point.class {
+            flight::BUILDING => roofs,
+            4 | 5 => plants,
+            _ => 1.0,
+        };
+        point.intensity =
+            if has_intensity { brightness * point.intensity.max(0.0).powf(contrast) } else { 0.0 };
         point.returns = if has_returns { point.returns } else { [0; 2] };
     }
     points

@@ -41,6 +41,39 @@ impl Hills {
     }
 }
 
+/// Cliffs, banks, dykes and ditches: steps along the contours of a winding field, whose slope is about 1.
+pub(super) struct Scarps {
+    field: Hills,
+    /// Each one's contour, height and width.
+    steps: Vec<[f64; 3]>,
+}
+
+impl Scarps {
+    /// `count` of them across a square of this `side`, each from a twentieth of `highest` up to that.
+    pub(super) fn new(count: usize, side: f64, highest: f64, draws: &mut Draws) -> Self {
+        let length = side * draws.magnitude(0.6, 5.0);
+        let field = Hills::new(&[1.0, 0.8, 0.6, 0.3, 0.1].map(|share| share * length), 1.0, draws);
+        let mut steps = Vec::new();
+        for _ in 0..count {
+            let contour = field.at(Place::from_fn(|_, _| draws.between(0.0, side)));
+            let height = highest * draws.magnitude(0.05, 1.0) * draws.between(-1.0, 1.0).signum();
+            let width = height.abs() * draws.magnitude(0.15, 2.5);
+            steps.push([contour, height, width]);
+            if draws.chance(0.35) {
+                steps.push([contour + width + highest * draws.magnitude(0.1, 1.0), -height, width]);
+            }
+        }
+        Self { field, steps }
+    }
+
+    pub(super) fn at(&self, place: Place) -> f64 {
+        let field = self.field.at(place);
+        let rise =
+            |[contour, height, width]: &[f64; 3]| height * ((field - contour) / width).clamp(-0.5, 0.5);
+        self.steps.iter().map(rise).sum()
+    }
+}
+
 /// A rectangle on the ground.
 #[derive(Clone, Copy)]
 pub(super) struct Plot {
@@ -87,7 +120,7 @@ pub(super) struct Terrain {
 }
 
 impl Terrain {
-    /// Plains, hills or mountainsides, some of them rocky or terraced.
+    /// Plains, hills or mountainsides, some of them rocky, terraced or broken by cliffs.
     pub(super) fn generate(side: f64, draws: &mut Draws) -> Self {
         let slope = if draws.chance(0.65) { draws.between(0.05, 0.5) } else { draws.between(0.0, 0.05) };
         let hills = Hills::new(&[300.0, 150.0, 80.0, 50.0, 30.0], slope * draws.between(0.3, 1.2), draws)
@@ -98,12 +131,15 @@ impl Terrain {
             Hills::new(&[60.0; 4], 0.1, draws),
         );
         let terrace = if draws.chance(0.3) { draws.between(0.7, 3.0) } else { 0.0 };
+        let scarps = Scarps::new(if draws.chance(0.5) { 1 + draws.below(3) } else { 0 }, side, 14.0, draws);
         let pixel = side / (SIDE - 1) as f64;
         let height = |index: usize| {
             let place = Place::new((index / SIDE) as f64, (index % SIDE) as f64) * pixel;
             let (smooth, region) = (hills.at(place), regions.at(place));
             let stepped = if terrace > 0.0 { (smooth / terrace).round() * terrace } else { smooth };
+            // Moving the place makes a cliff's face as rough as the ground.
             (smooth
+                + scarps.at(place + Place::repeat(4.0 * bumps.at(place)))
                 + (stepped - smooth) * region.clamp(0.0, 0.9)
                 + bumps.at(place) * (0.6 - region).clamp(0.2, 1.5)) as f32
         };
