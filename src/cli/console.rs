@@ -4,17 +4,18 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use indicatif::ProgressBar;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::system::lock;
 use crate::system::ranks::{self, EVERY_RANK};
 
 /// The progress bar that a terminal shows.
 pub(super) fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
     static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
-    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&BAR)
 }
 
 /// Routes the crate's log to stderr.
@@ -37,7 +38,7 @@ pub(super) fn say(line: &str) {
 fn is_new(warning: &Record) -> bool {
     static GIVEN: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(warning.args().to_string());
-    let mut given = GIVEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut given = lock(&GIVEN);
     if given.len() < 4096 { given.insert(hash) } else { !given.contains(&hash) }
 }
 

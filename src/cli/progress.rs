@@ -1,12 +1,13 @@
 //! Progress on stderr: a bar on a terminal, and occasional plain lines elsewhere.
 
 use std::io::IsTerminal;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use super::console::{bar, say};
+use crate::system::lock;
 use crate::system::progress::{self, Stage};
 use crate::train::Progress;
 
@@ -28,7 +29,7 @@ struct Work {
 
 fn work() -> MutexGuard<'static, Option<Work>> {
     static WORK: Mutex<Option<Work>> = Mutex::new(None);
-    WORK.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WORK)
 }
 
 impl Work {

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use crate::error::{Error, Result};
+use crate::system::lock;
 use crate::system::temporary;
 
 pub(super) struct Cache {
@@ -35,7 +36,7 @@ impl Cache {
     }
 
     fn at(&self, start: u64, access: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = lock(&self.file);
         file.seek(SeekFrom::Start(start))
             .and_then(|_| access(&mut file))
             .map_err(|error| no_room(self.contents, error))

@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::array::{Array, Collector, Values, check_room};
 use super::error::{Error, Result};
-use super::module::{Module, lock};
+use super::module::Module;
 use super::planning::{Planned, one_value};
 use crate::graph::{Op, Statistics};
 use crate::import::Port;
@@ -16,6 +16,7 @@ use crate::random::{Key, Purpose};
 use crate::schedule::spill::SpillFile;
 use crate::schedule::{Executor, Paused, Shared, StepState};
 use crate::size::FLOAT;
+use crate::system::lock;
 
 /// What a forward pass leaves for its backward pass.
 pub(super) struct Held {

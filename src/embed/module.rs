@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::call::Held;
 use super::error::{Error, Result};
@@ -13,13 +13,10 @@ use crate::graph::{Op, Role};
 use crate::import::{self, Imported};
 use crate::schedule::plan::{MemoryConfig, Strategy};
 use crate::system::device::Processor;
+use crate::system::lock;
 
 /// The plans that a module remembers.
 const MAX_PLANS: usize = 16;
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What the calls of one model may use, in all its modes and for all its sizes.
 pub struct Resources {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -15,6 +15,7 @@ use super::npy::{self, HEADER_BYTES, NpyFile, Storage};
 use super::stamp::Stamp;
 use crate::error::{Error, Result};
 use crate::size::KIB;
+use crate::system::lock;
 use crate::system::temporary::{self, SharedFile};
 
 /// What checking or unpacking a member holds.
@@ -85,7 +86,7 @@ pub(super) fn unpack(path: &Path, index: usize) -> Result<(Storage, u64)> {
         return copy_to(&mut io::sink()).map(|()| (Storage::Within, start));
     }
     temporary::check_room(length).map_err(no_room)?;
-    let mut latest = COPIES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut latest = lock(&COPIES);
     let copies = latest.upgrade().map_or_else(|| SharedFile::new().map(Arc::new), Ok).map_err(no_room)?;
     *latest = Arc::downgrade(&copies);
     let mut copy = File::options().append(true).open(&**copies).map_err(no_room)?;

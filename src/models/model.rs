@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use burn::module::ParamId;
 use burn::tensor::{Device, Tensor, TensorData};
@@ -19,6 +19,7 @@ use crate::random::{Key, Purpose};
 use crate::schedule::plan::{Plan, Strategy};
 use crate::schedule::spill::SpillFile;
 use crate::schedule::{Evaluation, Executor, Progress, Schedule, Scheduler, Setting, Shared, StepState};
+use crate::system::lock;
 
 /// How to differentiate one objective of a step.
 pub(crate) struct Step<'a> {
@@ -173,7 +174,7 @@ impl Model {
         chunk: Range<usize>,
         strategy: Strategy,
     ) -> Result<Tensor<2>> {
-        let progress = &mut *self.progress.lock().unwrap_or_else(PoisonError::into_inner);
+        let progress = &mut *lock(&self.progress);
         let evaluation = self.evaluation(self.scheduler.graph.output(part.name()), batch, strategy);
         Ok(match evaluation.output(&self.tensors, progress, chunk, &mut loader(batch))? {
             Some(output) => output.flatten(1, 4),

@@ -7,7 +7,8 @@ const WIDTH: usize = 80;
 /// A name is never cut to fewer letters.
 const SHORTEST_NAME: usize = 12;
 
-/// The first `text_columns` are set left, and the figures after them right.
+/// The first `text_columns` are set left, and the figures after them right. Columns are two spaces apart if that
+/// fits [`WIDTH`], and else one.
 pub(crate) fn table(
     header: &[&str],
     text_columns: usize,
@@ -15,8 +16,10 @@ pub(crate) fn table(
 ) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    let letters: usize = table.column_max_content_widths().into_iter().map(usize::from).sum();
+    let gap = if letters + 2 * (header.len() - 1) <= WIDTH { 2 } else { 1 };
     for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((if index == 0 { 0 } else { 1 }, 0));
+        column.set_padding((if index == 0 { 0 } else { gap }, 0));
         column.set_cell_alignment(if index < text_columns {
             CellAlignment::Left
         } else {

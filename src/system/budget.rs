@@ -1,9 +1,10 @@
 //! The budget of the running command, held against what the process really takes.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::size::Bytes;
 use crate::system::device;
+use crate::system::lock;
 use crate::system::process;
 use crate::system::ranks::EVERY_RANK;
 
@@ -25,7 +26,7 @@ struct Watch {
 fn state() -> MutexGuard<'static, Watch> {
     static WATCH: Mutex<Watch> =
         Mutex::new(Watch { limits: [None; 2], are_passed: [false; 2], file_bytes: 0 });
-    WATCH.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WATCH)
 }
 
 /// From now on, [`check`] holds the process to these.

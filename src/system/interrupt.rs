@@ -1,9 +1,10 @@
 //! Ctrl-C as an error that unwinds the work, so that the run is saved and temporary files removed.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Error, Result};
+use crate::system::lock;
 
 static REQUESTED: AtomicBool = AtomicBool::new(false);
 static IS_AGREED: AtomicBool = AtomicBool::new(false);
@@ -12,7 +13,7 @@ static WARNING: Mutex<Option<String>> = Mutex::new(None);
 
 pub(crate) fn request() {
     REQUESTED.store(true, Ordering::Relaxed);
-    if let Some(warning) = WARNING.lock().unwrap_or_else(PoisonError::into_inner).take() {
+    if let Some(warning) = lock(&WARNING).take() {
         log::warn!("{warning}");
     }
 }
@@ -24,7 +25,7 @@ pub(crate) fn withdraw() {
 
 /// Sets what is said the moment that a stop is requested, for a process that may not live to say more.
 pub(crate) fn warn_on_request(warning: String) {
-    *WARNING.lock().unwrap_or_else(PoisonError::into_inner) = Some(warning);
+    *lock(&WARNING) = Some(warning);
 }
 
 /// Long loops call this.

@@ -16,3 +16,10 @@ pub(crate) mod progress;
 pub(crate) mod ranks;
 pub(crate) mod signals;
 pub(crate) mod temporary;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Ignores poisoning: a panic is reported where it happens, and what our locks guard stays valid after one.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

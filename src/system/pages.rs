@@ -6,9 +6,10 @@
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::size::{KIB, LARGE_BLOCK, MIB, page_size};
+use crate::system::lock;
 
 const HUGE_PAGE: usize = 2 * MIB;
 const MAX_SPANS: usize = 256;
@@ -34,7 +35,7 @@ fn pool() -> MutexGuard<'static, Pool> {
         in_use: 0,
         most_in_use: 0,
     });
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&POOL)
 }
 
 pub(super) fn serves(layout: Layout) -> bool {
@@ -55,14 +56,14 @@ pub(super) fn release() {
 /// A child has only the thread that forked, so no other may hold the pool at that moment.
 pub(super) fn lock_across_forks() {
     thread_local!(static HELD: Cell<Option<MutexGuard<'static, Pool>>> = const { Cell::new(None) });
-    extern "C" fn lock() {
+    extern "C" fn hold() {
         HELD.set(Some(pool()));
     }
-    extern "C" fn unlock() {
+    extern "C" fn let_go() {
         HELD.take();
     }
     // SAFETY: the handlers run on the forking thread, and only take and release a lock.
-    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    unsafe { libc::pthread_atfork(Some(hold), Some(let_go), Some(let_go)) };
 }
 
 /// Null if the kernel refuses.

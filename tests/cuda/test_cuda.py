@@ -111,18 +111,21 @@ def test_a_fault_of_the_card_ends_the_run_with_its_cause_and_its_checkpoint(mach
 
 @pytest.mark.slow
 def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
-    rows, launches = {}, []
+    rows, launches, faults = {}, [], []
     for arch, room in SHARED_BYTES.items():
         for precision in ("f32", "tensor-core"):
             for case, subject in BENCHMARKS.items():
                 machine = Machine(tmp_path_factory.mktemp(case), arch)
                 report = machine.steps(f"{subject} --set precision={precision}")
                 launches.append(f"{case}, {precision}, sm_{arch}: {report['launches']} launches")
-                assert report["launches"] <= MOST_LAUNCHES.get(case, report["launches"]), launches[-1]
+                if report["launches"] > MOST_LAUNCHES.get(case, report["launches"]):
+                    faults.append(launches[-1])
                 assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
                 for name, registers, spilled, shared in machine.kernels(arch):
-                    assert spilled == 0 and shared <= room, (case, arch, name, spilled, shared)
+                    if spilled > 0 or shared > room:
+                        faults.append(f"{name} in {case}, {precision}, sm_{arch}: {spilled} bytes spilled, {shared} shared")
                     most = rows.setdefault(name, {}).setdefault(arch, [0, 0])
                     most[:] = max(most[0], registers), max(most[1], shared)
     lines = [f"| `{name}` | " + " | ".join(f"{value:,}" for pair in found.values() for value in pair) + " |" for name, found in sorted(rows.items())]
     (BIN / "kernels.md").write_text("\n".join([*lines, "", *launches, ""]))
+    assert not faults, "\n".join(faults)

@@ -1,8 +1,10 @@
 //! Spreads work over rayon's current pool, so that the result does not depend on the thread count.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 
 use rayon::prelude::*;
+
+use crate::system::lock;
 
 /// How many sets of scratch a kernel allocates for `items` pieces of work.
 pub(crate) fn workers(threads: usize, items: usize) -> usize {
@@ -41,10 +43,6 @@ pub(crate) fn unfilled(len: usize) -> Vec<f32> {
     }
     #[cfg(not(all(not(test), any(target_arch = "x86_64", target_arch = "aarch64"))))]
     vec![f32::NAN; len]
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `work` on every item, handed out in order, with one `scratch()` for each worker.

@@ -2,10 +2,11 @@
 
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, Once};
 
 use super::Processor;
 use crate::error::{Error, Result};
+use crate::system::lock;
 
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
@@ -22,7 +23,7 @@ const CAUSED_BY: &str = "Caused by:";
 pub(crate) fn run<T>(processor: Processor, work: impl FnOnce() -> Result<T>) -> Result<T> {
     static CAUSE: Mutex<Option<String>> = Mutex::new(None);
     static HOOK: Once = Once::new();
-    let cause = || CAUSE.lock().unwrap_or_else(PoisonError::into_inner);
+    let cause = || lock(&CAUSE);
     HOOK.call_once(|| {
         let earlier = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {

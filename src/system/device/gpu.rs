@@ -1,7 +1,7 @@
 //! Finding a GPU through CubeCL, and watching its memory pool and its launches.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
@@ -12,6 +12,7 @@ use super::{Facts, Processor, Runtime, driver};
 use crate::ops::gpu::tile::Fragment;
 use crate::ops::gpu_layout::MAX_ELEMENTS;
 use crate::size::FLOAT;
+use crate::system::lock;
 use crate::system::process;
 
 /// That of the GPU that this process computes on.
@@ -52,8 +53,7 @@ fn find(runtime: Runtime, index: usize) -> Option<Found> {
 /// Looking for adapters takes a while, and every batch asks for its device.
 fn found<T>(runtime: Runtime, index: usize, read: impl FnOnce(&Found) -> T) -> Option<T> {
     static KNOWN: Mutex<Vec<(Processor, Found)>> = Mutex::new(Vec::new());
-    let (mut known, wanted) =
-        (KNOWN.lock().unwrap_or_else(PoisonError::into_inner), Processor::Gpu(runtime, index));
+    let (mut known, wanted) = (lock(&KNOWN), Processor::Gpu(runtime, index));
     if known.iter().all(|(processor, _)| *processor != wanted) {
         known.push((wanted, find(runtime, index)?));
     }
