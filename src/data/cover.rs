@@ -173,7 +173,12 @@ mod tests {
         let (path, values) = (folder.path().join("tile.npy"), crate::testing::uniform(0, 3 * POINTS));
         let file = npy::create(&path, Element::F32, &[POINTS, 3], false).unwrap();
         file.finish_with(bytemuck::cast_slice(&values)).unwrap();
-        let vocabulary = Vocabulary { classes: vec![2, 6], features: Vec::new(), any_sensor: false };
+        let vocabulary = Vocabulary {
+            classes: vec![2, 6],
+            features: Vec::new(),
+            any_sensor: false,
+            vote_weights: Vec::new(),
+        };
         let blocks =
             Blocks { points: 64, block: 1.5, jitter: 0.0, augment: false, is_simulating: false, vocabulary };
         let mut cover = Cover::new(&blocks, blocks.survey(ScanFile::at(&path)).unwrap());

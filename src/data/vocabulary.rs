@@ -52,6 +52,9 @@ pub(crate) struct Vocabulary {
     /// Whether intensities are relative to the tile's, a tile may lack features, and a sparse tile gets larger blocks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) any_sensor: bool,
+    /// What each class's votes count for when a tile is classified. Without any, all count alike.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) vote_weights: Vec<f64>,
 }
 
 impl Vocabulary {
@@ -64,7 +67,7 @@ impl Vocabulary {
         let features = Feature::MEASURED
             .into_iter()
             .filter(|feature| surveys.iter().all(|survey| feature.is_in(survey)));
-        Self { classes, features: features.collect(), any_sensor: false }
+        Self { classes, features: features.collect(), any_sensor: false, vote_weights: Vec::new() }
     }
 
     /// The values of a point.

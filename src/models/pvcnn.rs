@@ -60,16 +60,17 @@ impl Config {
             return Err(settings.refuse(key, problem));
         }
         let expected = format!("a positive number for each of model.classes, {classes:?}");
-        let class_weights =
-            settings.so_many_numbers("model.class_weights", classes.len(), &expected, |weight| {
-                (1e-6..=1e6).contains(&weight)
-            })?;
+        let mut weights = |key| {
+            settings.so_many_numbers(key, classes.len(), &expected, |weight| (1e-6..=1e6).contains(&weight))
+        };
+        let (class_weights, vote_weights) = (weights("model.class_weights")?, weights("model.vote_weights")?);
         Ok(Self {
             class_weights: class_weights.unwrap_or(vec![1.0; classes.len()]),
             vocabulary: Vocabulary {
                 classes: classes.into_iter().map(|class| class as i16).collect(),
                 features,
                 any_sensor: settings.flag("model.any_sensor")?.unwrap_or(false),
+                vote_weights: vote_weights.unwrap_or_default(),
             },
             widths,
             resolutions,

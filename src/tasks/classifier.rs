@@ -103,6 +103,12 @@ impl<'a> Classifier<'a> {
                 path.display()
             );
         }
+        for votes in votes.chunks_mut(classes) {
+            votes
+                .iter_mut()
+                .zip(&blocks.vocabulary.vote_weights)
+                .for_each(|(vote, &weight)| *vote *= weight as f32);
+        }
         let labels = votes.chunks(classes).map(|votes| most_likely(votes) as u16).collect();
         drop(votes);
         Ok(take(cover.tile(), labels))

@@ -90,6 +90,7 @@ pub(super) const SECTIONS: &[Section] = &[
         ["model.hidden", "`64`", "The head's channels."],
         ["model.classes", "those of `model.weights`, else of the tiles, else 2 to 6", r#"The class codes to learn. The model sees points of other classes, but does not learn them. LAS's 1, "unassigned", is left out unless there is just one other class."#],
         ["model.class_weights", "all 1", "What each class's points count for in the loss."],
+        ["model.vote_weights", "all 1", "What each class's votes count for in `segment` and `evaluate`. Raising one finds more of that class, with no new training."],
         ["model.features", "those of `model.weights`, else `intensity` and `returns` where the tiles have them", "[What the model is told](lidar.md#inputs) of each point besides its position."],
         ["model.any_sensor", "`false`", "Intensities are taken relative to each tile's median, a tile may lack intensities or returns, and a sparse tile gets larger blocks."],
         ["data.block", "`16`", "A block's side and height, in [metres or the tiles' units](data.md#las). The units must be the same on all axes, with z up."],

@@ -46,12 +46,21 @@ fn the_built_in_classifier_takes_any_density_and_any_scale_of_intensity_or_none(
     };
     let [plain, bright, dark] = [1.0, 256.0, 0.0].map(|brightness| score(40.0, 15.0, brightness));
     assert_eq!(plain["confusion"], bright["confusion"]);
-    for found in [plain, dark] {
+    for found in [plain, dark, score(200.0, 0.6, 1.0)] {
         assert!(least_iou(&found) > 0.9, "{found}");
     }
-    // Here the model calls some of the ground a building.
-    let sparse = score(200.0, 0.6, 1.0);
-    assert!(number(&sparse["mean_iou"]) > 0.9, "{sparse}");
+}
+
+#[test]
+fn a_class_whose_votes_count_for_more_gets_more_points() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tile.ply", hillside(40.0, 10.0, 1.0));
+    let line = "segment tile.ply --out out.ply";
+    let [usual, eager] = ["[1,1,1,1,1]", "[1,1,1,1,1e6]"].map(|weights| {
+        number(&sandbox.run(&format!("{line} --set model.vote_weights={weights}"))["classes"]["6"])
+    });
+    assert!(0.0 < usual && usual < eager, "{usual} and {eager}");
+    sandbox.refused(&format!("{line} --set model.vote_weights=[1,2]"), &["model.vote_weights"]);
 }
 
 #[test]
