@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use nalgebra::DVectorView;
 use serde::Serialize;
 
 use crate::cloud::{Cloud, Geometry, Vector};
@@ -30,12 +29,6 @@ pub(super) struct Description {
     pub(super) keypoints: Vec<Vector>,
     /// A row of unit length for each: the codewords of its patches, which count alike. A last row may be unfinished.
     pub(super) descriptors: Vec<f32>,
-}
-
-impl Description {
-    pub(super) fn descriptor(&self, keypoint: usize) -> DVectorView<'_, f32> {
-        DVectorView::from_slice(&self.descriptors[keypoint * self.width..][..self.width], self.width)
-    }
 }
 
 /// Of a [`Description`].

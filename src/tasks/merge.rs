@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::describe::{self, Describer, Size};
-use super::matching::matching_bytes;
+use super::matching::{matching_bytes, mutual_matches};
 use super::register::fit::Pair;
 use super::register::picture::View;
 use super::register::{stored_transform, trials};
@@ -280,8 +280,9 @@ fn align_pairs(store: &Store, scans: usize, radius: f64, progress: &mut dyn Prog
         let (theirs, fixed) = (store.description(target)?, store.cloud(target)?);
         for source in target + 1..scans {
             interrupt::check()?;
-            let (ours, moving) = (store.description(source)?, store.cloud(source)?);
-            let pair = Pair::new([&moving, &fixed], [&ours, &theirs], usize::MAX, radius);
+            let (matches, moving) =
+                (mutual_matches(&store.description(source)?, &theirs, usize::MAX), store.cloud(source)?);
+            let pair = Pair { clouds: [&moving, &fixed], matches, radius };
             let fit = pair.rigid();
             if fit.doubt().is_none() {
                 edges.push(Edge::new(

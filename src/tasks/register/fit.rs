@@ -4,8 +4,6 @@ use crate::cloud::align::{self, Freedom, Match, Pose};
 use crate::cloud::icp::{self, Agreement, Effort};
 use crate::cloud::{Cloud, consensus, sight};
 use crate::random::Key;
-use crate::tasks::describe::Description;
-use crate::tasks::matching::{mutual_matches, partner_rank};
 
 /// A match agrees with a pose within this share of a patch's radius.
 const TOLERANCE: f64 = 0.25;
@@ -25,12 +23,6 @@ const MOST_BLOCKING: f64 = 0.04;
 const GOOD_OVERLAP: f64 = 0.55;
 const GOOD_CRISPNESS: f64 = 0.85;
 const MOST_BLOCKING_IF_GOOD: f64 = 0.12;
-// A pose with fewer inliers and less crispness than these must put keypoints beside partners of this rank or better.
-const CERTAIN_INLIERS: usize = 80;
-const CERTAIN_CRISPNESS: f64 = 0.98;
-const WORST_RANK: f64 = 0.03;
-/// Partners lie within this share of the tolerance.
-const PARTNER_REACH: f64 = 2.0 / 3.0;
 /// A pose with so many times the inliers of any other has no rival.
 const CLEAR_LEAD: usize = 2;
 /// Scans whose scales differ by a smaller share are taken to be alike.
@@ -46,8 +38,6 @@ pub(in crate::tasks) struct Fit {
     pub(super) agreement: Agreement,
     /// See [`sight::blocking`]. It is measured only where it could decide.
     blocking: Option<f64>,
-    /// See [`partner_rank`]. Likewise.
-    rank: Option<f64>,
     /// Whether far fewer matches agree with any other pose.
     is_unrivalled: bool,
 }
@@ -75,10 +65,6 @@ impl Fit {
             () if self.blocking.is_some_and(|share| share > most_blocking) => {
                 "at the best pose one scan stands in space that the other's sensor saw through".into()
             }
-            () if self.rank.is_some_and(|rank| rank > WORST_RANK) => {
-                "at the best pose the surfaces fit, but the places that it puts together do not look alike"
-                    .into()
-            }
             () => return None,
         })
     }
@@ -91,32 +77,19 @@ impl Fit {
 
 pub(in crate::tasks) struct Pair<'a> {
     /// The source, then the target.
-    clouds: [&'a Cloud; 2],
-    descriptions: [&'a Description; 2],
-    /// How many of each scan's first keypoints count.
-    keypoints: usize,
-    matches: Vec<Match>,
+    pub(in crate::tasks) clouds: [&'a Cloud; 2],
+    pub(in crate::tasks) matches: Vec<Match>,
     /// Of the patches.
-    radius: f64,
+    pub(in crate::tasks) radius: f64,
 }
 
-impl<'a> Pair<'a> {
-    pub(in crate::tasks) fn new(
-        clouds: [&'a Cloud; 2],
-        descriptions: [&'a Description; 2],
-        keypoints: usize,
-        radius: f64,
-    ) -> Self {
-        let matches = mutual_matches(descriptions[0], descriptions[1], keypoints);
-        Self { clouds, descriptions, keypoints, matches, radius }
-    }
-
+impl Pair<'_> {
     /// The peak of fitting, for so many keypoints and points of the source.
     pub(in crate::tasks) fn bytes(keypoints: usize, points: usize) -> usize {
         keypoints * size_of::<Match>() + consensus::bytes(keypoints).max(icp::bytes(points)).max(sight::BYTES)
     }
 
-    pub(in crate::tasks) fn inliers<'b>(&'b self, pose: &'b Pose) -> impl Iterator<Item = &'b Match> + Clone {
+    pub(in crate::tasks) fn inliers<'a>(&'a self, pose: &'a Pose) -> impl Iterator<Item = &'a Match> + Clone {
         align::inliers(pose, &self.matches, TOLERANCE * self.radius)
     }
 
@@ -129,15 +102,10 @@ impl<'a> Pair<'a> {
             inliers,
             agreement,
             blocking: None,
-            rank: None,
             is_unrivalled: false,
         };
         if fit.doubt().is_none() && inliers < SURE_INLIERS && agreement.crispness < SURE_CRISPNESS {
             fit.blocking = Some(sight::blocking(self.clouds, &pose, tolerance));
-        }
-        if fit.doubt().is_none() && inliers < CERTAIN_INLIERS && agreement.crispness < CERTAIN_CRISPNESS {
-            fit.rank =
-                Some(partner_rank(self.descriptions, self.keypoints, &pose, PARTNER_REACH * tolerance));
         }
         fit
     }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use trials::Trial;
 
 use super::describe::{self, Describer, Size};
-use super::matching::matching_bytes;
+use super::matching::{matching_bytes, mutual_matches};
 use crate::cloud::align::Pose;
 use crate::cloud::icp::Agreement;
 use crate::data::Scans;
@@ -213,12 +213,8 @@ impl Registration<'_> {
         let (fit, scale) = loop {
             describer.extend(&mut source, keypoints, progress)?;
             describer.extend(&mut target, keypoints, progress)?;
-            let pair = Pair::new(
-                [source.cloud(), target.cloud()],
-                [&source.description, &target.description],
-                keypoints,
-                radius,
-            );
+            let matches = mutual_matches(&source.description, &target.description, keypoints);
+            let pair = Pair { clouds: [source.cloud(), target.cloud()], matches, radius };
             let fit = pair.rigid();
             if fit.is_clear() || keypoints >= all {
                 let scale = pair.scale(&fit, Key::new(seed, Purpose::Triples));
