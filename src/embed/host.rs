@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use super::error::{Error, Result};
 use crate::ops::kernel::Isa;
+use crate::size::MIB;
 use crate::system::host::{self, Host};
 use crate::system::{allocator, image, interrupt, process};
 
@@ -16,8 +17,10 @@ pub fn enter() {
 
 /// Runs `leanburn` with these arguments, and returns its exit status. `launcher` starts another such process.
 pub fn run_command(arguments: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
-    // Rounded, so that the smallest budget of one run holds for the next.
-    host::enter(Host { bytes: process::rss().unwrap_or(0).next_multiple_of(4 << 20), launcher });
+    // An interpreter's RSS varies from run to run, and the smallest budget of one run must hold for the next. A usual
+    // one takes 15 to 20 MiB, so it always gets the same allowance.
+    let bytes = process::rss().unwrap_or(0).next_multiple_of(8 * MIB).max(24 * MIB);
+    host::enter(Host { bytes, launcher });
     crate::cli::status(arguments)
 }
 
