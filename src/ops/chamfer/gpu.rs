@@ -131,18 +131,13 @@ fn find_nearest(
             }
         }
         sync_cube();
-        let mut in_tile = UNITS.runtime();
         for target in 0..count {
             let squared = squared_distance(&query, &targets, target, dimensions);
-            in_tile = select(squared < least, target, in_tile);
+            leader = select(squared < least, tile * UNITS + target, leader);
             least = select(squared < least, squared, least);
-            most = most.max(squared);
+            most = select(squared > most, squared, most);
         }
-        leader = select(in_tile < UNITS, tile * UNITS + in_tile, leader);
         sync_cube();
-    }
-    if !is_real {
-        terminate!();
     }
     // Seen from far away, the squared distances are all alike, and rounding may have chosen the leader.
     if most < least * 1.125f32 {
@@ -154,10 +149,12 @@ fn find_nearest(
             lowest = select(excess < lowest, excess, lowest);
         }
     }
-    let index = set * (way.own + way.other) + way.own_start + point;
-    shares[index] =
-        squared_distance(&query, to, set * way.other + leader, dimensions) / f32::cast_from(way.own);
-    nearest[index] = leader as i32;
+    if is_real {
+        let index = set * (way.own + way.other) + way.own_start + point;
+        shares[index] =
+            squared_distance(&query, to, set * way.other + leader, dimensions) / f32::cast_from(way.own);
+        nearest[index] = leader as i32;
+    }
 }
 
 /// A point is pulled by its nearest, and by all whose nearest it is. Looking for those spares atomic sums.

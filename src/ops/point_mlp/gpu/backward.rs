@@ -417,16 +417,16 @@ fn pull<E: Float>(
     let input = own.column - reader.input;
     for step in 0..reader.width.div_ceil(SIDE) + 1 {
         if won > 0 {
-            // A unit has the same channel on each turn, and a row that is `SIDE` further down.
-            let (row, deep) = slot(0usize, rows, true);
-            let (channel, mut below, mut seed) = (step * SIDE + deep, 0i32.runtime(), 0.0f32.runtime());
-            if channel < reader.width {
-                below = records[place.patch * record.len + PLACES + channel] - (place.first + row) as i32;
-                seed = seeds[won - 1 + channel];
-            }
             #[unroll]
             for turn in 0..rows / SIDE {
-                tile.next_left[turn] = select(below == (turn * SIDE) as i32, seed, 0.0f32);
+                let (row, deep) = slot(turn, rows, true);
+                let (channel, mut value) = (step * SIDE + deep, 0.0f32.runtime());
+                if channel < reader.width {
+                    let is_winner =
+                        records[place.patch * record.len + PLACES + channel] == (place.first + row) as i32;
+                    value = select(is_winner, seeds[won - 1 + channel], 0.0f32);
+                }
+                tile.next_left[turn] = value;
             }
         } else {
             fetch_columns(
@@ -455,14 +455,12 @@ fn replace<E: Float>(
     has_relu: bool,
     #[comptime] layout: Layout,
 ) {
-    let room = columns.saturating_sub(tile.column(0usize));
     #[unroll]
     for own_row in 0..comptime![layout.tiling.rows / SIDE] {
-        let first = start + tile.row(own_row) * pitch + tile.column(0usize);
         #[unroll]
         for own_column in 0..WIDE / SIDE {
-            if own_column * SIDE < room {
-                let place = first + own_column * SIDE;
+            if tile.column(own_column) < columns {
+                let place = start + tile.row(own_row) * pitch + tile.column(own_column);
                 chip[place] = select(
                     !has_relu || chip[place] > 0.0,
                     tile.sums[own_row * (WIDE / SIDE) + own_column],

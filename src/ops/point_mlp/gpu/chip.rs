@@ -169,20 +169,14 @@ pub(super) fn fetch_weights<E: Float>(
     output: usize,
     #[comptime] is_transposed: bool,
 ) {
-    let (across, deep) = slot(0usize, WIDE, is_transposed);
-    let (row, column) =
-        if is_transposed { (input + across, output + deep) } else { (input + deep, output + across) };
-    // On each turn a unit stays in its column, and goes down by so many rows.
-    let down = comptime![UNITS / if is_transposed { SIDE } else { WIDE }];
-    let (first, room) = (
-        layer.weights + row * layer.width + column,
-        select(column < layer.width, inputs.saturating_sub(row), 0),
-    );
     #[unroll]
     for turn in 0..WIDE / SIDE {
+        let (across, deep) = slot(turn, WIDE, is_transposed);
+        let (row, column) =
+            if is_transposed { (input + across, output + deep) } else { (input + deep, output + across) };
         let mut value = 0.0f32;
-        if turn * down < room {
-            value = weights[first + turn * down * layer.width];
+        if row < inputs && column < layer.width {
+            value = weights[layer.weights + row * layer.width + column];
         }
         tile.next_right[turn] = value;
     }
@@ -244,15 +238,13 @@ pub(super) fn put<E: Float>(
     columns: usize,
     #[comptime] layout: Layout,
 ) {
-    // Constant offsets from one place for each row take fewer registers than a place for each value.
     #[unroll]
     for own_row in 0..comptime![layout.tiling.rows / SIDE] {
-        let first = start + tile.row(own_row) * pitch + tile.column(0usize);
-        let room = select(tile.row(own_row) < rows, columns.saturating_sub(tile.column(0usize)), 0);
         #[unroll]
         for own_column in 0..WIDE / SIDE {
-            if own_column * SIDE < room {
-                matrix[first + own_column * SIDE] = tile.sums[own_row * (WIDE / SIDE) + own_column];
+            let (row, column) = (tile.row(own_row), tile.column(own_column));
+            if row < rows && column < columns {
+                matrix[start + row * pitch + column] = tile.sums[own_row * (WIDE / SIDE) + own_column];
             }
         }
     }
