@@ -24,8 +24,6 @@ BENCHMARKS = {
     "resnet": "--config resnet.toml --set model.width=64 --set model.classes=1000 --input 256,3,224,224 --set memory.budget=1.5GiB",
 }
 MOST_LAUNCHES = {"ppf": 1500, "voxel": 60}
-# In bytes. This is cubek's convolution; none of our kernels may spill.
-MOST_SPILLED = {("matmul_entry", 80): 8}
 # For one block, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
@@ -124,7 +122,7 @@ def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
                     faults.append(launches[-1])
                 assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
                 for name, registers, spilled, shared in machine.kernels(arch):
-                    if spilled > MOST_SPILLED.get((name, arch), 0) or shared > room:
+                    if spilled > 0 or shared > room:
                         faults.append(f"{name} in {case}, {precision}, sm_{arch}: {spilled} bytes spilled, {shared} shared")
                     most = rows.setdefault(name, {}).setdefault(arch, [0, 0])
                     most[:] = max(most[0], registers), max(most[1], shared)
