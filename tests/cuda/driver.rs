@@ -1,8 +1,8 @@
 //! A stand-in for NVIDIA's driver, so that `test_cuda.py` can run the CUDA build without a card.
 //!
-//! It computes nothing, and whatever is read back is zeros. It writes each module's PTX, each launch and each read-back
+//! It computes nothing, and whatever is read back is zeros. It writes each module's CUBIN, each launch and each read-back
 //! into the folder `MOCK_LOG`. `MOCK_ARCH` is the compute capability, as in 90. `MOCK_FAULT` is `memory:N`, `module:N` or
-//! `lost:N`, for a fault from the Nth allocation, kernel or launch on.
+//! `lost:N`, for a fault from the Nth allocation, kernel or launch on. It refuses PTX, as a driver older than NVRTC does.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::io::Write;
@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 const OUT_OF_MEMORY: i32 = 2;
-const UNSUPPORTED_PTX: i32 = 222;
+const INVALID_IMAGE: i32 = 200;
 const LAUNCH_FAILED: i32 = 719;
 const MEMORY: usize = 80 << 30;
 static IS_LOST: AtomicBool = AtomicBool::new(false);
@@ -73,6 +73,18 @@ fn read_back(buffer: *mut u8, bytes: usize) -> i32 {
     status()
 }
 
+/// The ELF file at `start`, which ends with the later of its two tables. `None` for anything else, such as PTX.
+fn cubin<'a>(start: *const u8) -> Option<&'a [u8]> {
+    // SAFETY: any module is longer than an ELF header, and that tells the length of the rest.
+    let bytes = |len: usize| unsafe { std::slice::from_raw_parts(start, len) };
+    let field = |at: usize, len: usize| {
+        bytes(64)[at..at + len].iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
+    };
+    let table_end =
+        |offset: usize, entries: usize| field(offset, 8) + field(entries, 2) * field(entries + 2, 2);
+    (bytes(4) == b"\x7fELF").then(|| bytes(table_end(32, 54).max(table_end(40, 58))))
+}
+
 /// Defines functions of the driver. Arguments that a function leaves out are ignored, as C's calling convention allows.
 macro_rules! driver {
     ($($name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
@@ -121,13 +133,13 @@ driver! {
         let [.., kind, buffer, _, _, _, width, height] = *copy;
         if kind as u32 == 1 { read_back(buffer as *mut u8, width * height) } else { status() }
     }
-    cuModuleLoadData(module: &mut usize, ptx: *const c_char) {
+    cuModuleLoadData(module: &mut usize, image: *const u8) {
         static MODULES: AtomicUsize = AtomicUsize::new(1);
-        *module = MODULES.fetch_add(1, Relaxed);
-        // SAFETY: NVRTC's output is a C string.
-        std::fs::write(folder().join(format!("{module}.ptx")), unsafe { CStr::from_ptr(ptx) }.to_bytes()).expect("the log is writable");
         static CALLS: AtomicUsize = AtomicUsize::new(0);
-        if fails("module:", &CALLS) { UNSUPPORTED_PTX } else { 0 }
+        let Some(cubin) = cubin(image).filter(|_| !fails("module:", &CALLS)) else { return INVALID_IMAGE };
+        *module = MODULES.fetch_add(1, Relaxed);
+        std::fs::write(folder().join(format!("{module}.cubin")), cubin).expect("the log is writable");
+        0
     }
     cuModuleGetFunction(function: &mut usize, module: usize) { *function = module; 0 }
     cuLaunchKernel(function: *const c_void, _x: u32, _y: u32, _z: u32, _a: u32, _b: u32, _c: u32, shared_bytes: u32) {

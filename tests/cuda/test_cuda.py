@@ -1,4 +1,4 @@
-"""The CUDA build on a mock driver, which computes nothing. NVRTC and ptxas are NVIDIA's own, from their wheels.
+"""The CUDA build on a mock driver, which computes nothing. NVRTC and cuobjdump are NVIDIA's own, from their wheels.
 
 .ci/run has the packages and the build. The slow tests write the kernels' table of docs/gpu.md to kernels.md, beside the binaries.
 """
@@ -51,16 +51,15 @@ class Machine:
         (self.folder / "calls").unlink(missing_ok=True)
         return self.run(f"bench-worker {subject} --device cuda --runs {count} --result result")
 
-    def kernels(self, arch):
-        """The name, the registers, the spilled bytes and the shared memory of each kernel that was launched."""
-        for module, shared in {tuple(call) for call in self.calls("launch")}:
-            words = [TOOLKIT / "bin/ptxas", "--verbose", f"--gpu-name=sm_{arch}{'a' if arch == 90 else ''}", f"{module}.ptx"]
-            report = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True).stderr
+    def kernels(self):
+        """The name, the registers, the bytes of the stack, where spills go, and the shared memory of each kernel that was launched."""
+        for module, dynamic in {tuple(call) for call in self.calls("launch")}:
+            words = [TOOLKIT / "bin/cuobjdump", "--dump-resource-usage", f"{module}.cubin"]
+            report = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True).stdout
             # A variant's name ends in a hash, and before that in any types. Of those only TF32 is kept.
-            name = re.search(r"entry function '(\w+?)(_[a-z]+_[fiu]\d+\w*|_[0-9a-f]{8})?'", report)[1]
-            registers = int(re.search(r"Used (\d+) registers", report)[1])
-            spilled = max(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", report)))
-            yield name, registers, spilled, shared + sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+            found = re.search(r"Function (\w+?)(?:_[a-z]+_[fiu]\d+\w*|_[0-9a-f]{8})?:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+            registers, stack, static = map(int, found.groups()[1:])
+            yield found[1], registers, stack, dynamic + static
 
 
 @pytest.fixture
@@ -121,7 +120,7 @@ def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
                 if report["launches"] > MOST_LAUNCHES.get(case, report["launches"]):
                     faults.append(launches[-1])
                 assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
-                for name, registers, spilled, shared in machine.kernels(arch):
+                for name, registers, spilled, shared in machine.kernels():
                     if spilled > 0 or shared > room:
                         faults.append(f"{name} in {case}, {precision}, sm_{arch}: {spilled} bytes spilled, {shared} shared")
                     most = rows.setdefault(name, {}).setdefault(arch, [0, 0])

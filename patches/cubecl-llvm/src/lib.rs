@@ -1,10 +1,18 @@
-//! The items of CubeCL's LLVM backend that its CUDA runtime names, without LLVM.
+//! Takes the place of CubeCL's LLVM backend, whose build downloads LLVM and needs a C++ compiler. The public items are those
+//! that CubeCL's CUDA runtime names.
 //!
-//! That runtime always depends on the backend, whose build downloads LLVM and needs a C++ compiler. With the feature
-//! `cuda-cpp` its kernels go through NVRTC, and the backend is never called.
+//! It turns a kernel into CUDA C++ as CubeCL's feature `cuda-cpp` does, but then calls NVRTC in its own way:
+//!
+//! - It asks for machine code. A driver loads that from any NVRTC of its major version, but refuses the PTX of a newer one,
+//!   and PyTorch's wheels often bring a newer one.
+//! - It spills no register for the sake of occupancy.
+
+mod nvrtc;
 
 use cubecl_core::ir::nvidia::SmArch;
 use cubecl_core::prelude::KernelDefinition;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
+use cubecl_cpp::target::Cuda;
 use cubecl_server::compiler::{CompilationError, Compiler};
 use cubecl_server::kernel::BufferIOAttr;
 use nvptx::ptx_version::PtxVersion;
@@ -58,7 +66,9 @@ pub struct PlironOptions {
 
 #[derive(Debug)]
 pub struct NvptxModule {
+    /// CUDA C++.
     pub ir: String,
+    /// A CUBIN, which the driver loads through the same call as PTX.
     pub ptx: Vec<std::ffi::c_char>,
     pub io: Vec<BufferIOAttr>,
     pub shared_memory_size: usize,
@@ -80,16 +90,42 @@ impl Compiler for PlironCompiler {
     type Representation = PlironArtifact;
     type CompilationOptions = PlironOptions;
 
-    fn compile(&mut self, _: KernelDefinition, _: &PlironOptions) -> Result<PlironArtifact, CompilationError> {
-        let reason = "this build has no LLVM; turn on CubeCL's feature `cuda-cpp`".into();
-        Err(CompilationError::Generic { reason, backtrace: Default::default() })
+    fn compile(
+        &mut self,
+        kernel: KernelDefinition,
+        options: &PlironOptions,
+    ) -> Result<PlironArtifact, CompilationError> {
+        let failure = |reason: String| CompilationError::Generic { reason, backtrace: Default::default() };
+        let arch = options.sm_arch.ok_or_else(|| failure("the card's architecture is unknown".into()))?;
+        let threads = kernel.settings.cube_dim.num_elems();
+        let kernel = CppCompiler::<Cuda>::default().compile(kernel, &cpp_options(arch, options.grid_constants))?;
+        Ok(PlironArtifact::NvptxCode(NvptxModule {
+            ptx: nvrtc::compile(&kernel.source, threads, arch).map_err(failure)?,
+            ir: kernel.source,
+            io: kernel.io,
+            shared_memory_size: kernel.shared_memory_size,
+        }))
     }
 
     fn extension(&self) -> &'static str {
-        "ll"
+        "cpp"
     }
 
     fn lang_tag(&self) -> &'static str {
-        "llvm"
+        "cuda"
     }
+}
+
+/// The runtime keeps its own such options from this backend, so they follow from the compute capability again.
+fn cpp_options(arch: SmArch, grid_constants: bool) -> CompilationOptions {
+    let supports_features = CppSupportedFeatures {
+        grid_constants,
+        fast_math: true,
+        dp4a: arch.version() >= 61,
+        // It needs NVRTC 12.8, and the user's may be older.
+        fast_tanh: false,
+        clusters: arch.version() >= 90,
+        elect_sync: arch.version() >= 90,
+    };
+    CompilationOptions { supports_features, ..Default::default() }
 }

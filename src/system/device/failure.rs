@@ -62,7 +62,7 @@ fn failure(processor: Processor, cause: &str) -> Error {
         }
         () if says(["compilation", "nvrtc", "shader"]) => (
             "could not compile a kernel",
-            "Check that NVRTC is no newer than the driver, or else report this",
+            "Check that NVRTC knows this card and has no newer major version than the driver, or else report this",
         ),
         () => ("failed or was lost", "Check the card and its driver"),
     };
