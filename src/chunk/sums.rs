@@ -6,6 +6,10 @@ use burn::tensor::{Device, Tensor, TensorData};
 use super::norm::{Moments, Statistics};
 use super::{Error, Split};
 use crate::graph::BatchStatistics;
+use crate::ops::deferred::rows;
+use crate::ops::gather::on_host;
+#[cfg(feature = "gpu")]
+use crate::ops::gpu::norm::{Formula, per_channel};
 #[cfg(feature = "gpu")]
 use crate::ops::gpu::update::add_compensated;
 use crate::ops::is_on_gpu;
@@ -23,7 +27,7 @@ pub(crate) enum Sum {
 }
 
 impl Sum {
-    pub(super) fn zeros(len: usize, device: &Device) -> Self {
+    pub(crate) fn zeros(len: usize, device: &Device) -> Self {
         match is_on_gpu(device) {
             #[cfg(feature = "gpu")]
             true => Self::Gpu((Tensor::zeros([len], &device.clone().without_autodiff()), None).into()),
@@ -48,12 +52,38 @@ impl Sum {
                 Self::Host(sums)
             }
             #[cfg(feature = "gpu")]
-            Self::Gpu(sum) => {
-                let excess = sum.1.unwrap_or_else(|| sum.0.zeros_like());
-                let [sum, excess] =
-                    add_compensated([sum.0, excess], term.without_autodiff().flatten(0, D - 1));
-                Self::Gpu((sum, Some(excess)).into())
+            Self::Gpu(sum) => Self::added_on_gpu(*sum, 0, term.without_autodiff().flatten(0, D - 1)),
+        }
+    }
+
+    /// Adds to a part of a sum that has its length already.
+    pub(crate) fn add_at(&mut self, start: usize, term: Tensor<5>) {
+        *self = match std::mem::take(self) {
+            Self::Empty => unreachable!("it was made of zeros"),
+            Self::Host(mut sums) => {
+                add_all(&mut sums[start..], &on_host(term));
+                Self::Host(sums)
             }
+            #[cfg(feature = "gpu")]
+            Self::Gpu(sum) => Self::added_on_gpu(*sum, start, term.flatten(0, 4)),
+        }
+    }
+
+    #[cfg(feature = "gpu")]
+    fn added_on_gpu((sum, excess): (Tensor<1>, Option<Tensor<1>>), start: usize, term: Tensor<1>) -> Self {
+        let excess = excess.unwrap_or_else(|| sum.zeros_like());
+        let [sum, excess] = add_compensated([sum, excess], start, term);
+        Self::Gpu((sum, Some(excess)).into())
+    }
+
+    /// Its values from `start` on, as a tensor of `dims`.
+    pub(crate) fn part(&self, start: usize, dims: [usize; 5], device: &Device) -> Tensor<5> {
+        let len = dims.iter().product();
+        match self {
+            Self::Empty => unreachable!("it was made of zeros"),
+            Self::Host(sums) => narrowed(&sums[start..][..len], device).reshape(dims),
+            #[cfg(feature = "gpu")]
+            Self::Gpu(sum) => sum.0.clone().narrow(0, start, len).reshape(dims),
         }
     }
 
@@ -152,8 +182,9 @@ pub(crate) struct MomentSums {
     split: Split,
     count: usize,
     sums: [Sum; 2],
-    /// On a GPU that has the whole batch, the sums are about the first chunk's mean. In f64, the squares of f32 values do not cancel.
-    centre: Option<Tensor<1>>,
+    /// On a GPU that has the whole batch: the first chunk's mean and its sum of squares. The first of `sums` then has both
+    /// sums of the other chunks, about that mean. In f64, the squares of f32 values do not cancel.
+    first_chunk: Option<[Tensor<1>; 2]>,
     device: Option<Device>,
     /// The norm, where a closure may call another for each chunk.
     owner: Option<ParamId>,
@@ -161,7 +192,7 @@ pub(crate) struct MomentSums {
 
 impl MomentSums {
     pub(crate) fn new(split: Split) -> Self {
-        Self { split, count: 0, sums: Default::default(), centre: None, device: None, owner: None }
+        Self { split, count: 0, sums: Default::default(), first_chunk: None, device: None, owner: None }
     }
 
     pub(super) fn add(&mut self, norm: ParamId, chunk: Moments) -> Result<(), Error> {
@@ -173,17 +204,19 @@ impl MomentSums {
     }
 
     pub(crate) fn add_chunk(&mut self, chunk: Moments) {
-        let device = self.device.get_or_insert_with(|| chunk.mean.device().without_autodiff());
+        self.device.get_or_insert_with(|| chunk.mean.device().without_autodiff());
         self.count += chunk.count;
         let (count, [first, second]) = (chunk.count as f64, &mut self.sums);
-        if is_on_gpu(device) && self.split.share.is_alone() {
-            let Some(centre) = self.centre.clone() else {
-                self.centre = Some(chunk.mean);
-                return second.add(chunk.squares);
-            };
-            let gap = chunk.mean - centre;
-            first.add(gap.clone() * count);
-            second.add(chunk.squares + gap.square() * count);
+        #[cfg(feature = "gpu")]
+        if is_on_gpu(&chunk.mean.device()) && self.split.share.is_alone() {
+            match &self.first_chunk {
+                None => self.first_chunk = Some([chunk.mean, chunk.squares].map(Tensor::without_autodiff)),
+                Some([centre, _]) => first.add(per_channel(
+                    Formula::Recentring,
+                    [&chunk.mean, &chunk.squares, centre],
+                    [count, 0.0],
+                )),
+            }
             return;
         }
         let [mean, squares] =
@@ -208,10 +241,13 @@ impl MomentSums {
         let mut count = Sum::Host(vec![self.count as f64]);
         join(self.split, self.sums.iter_mut().chain([&mut count]));
         let (device, count) = (self.device.expect("a batch has a chunk"), count.values()[0] as usize);
-        let (mean, variance) = match self.centre {
-            Some(centre) => match self.sums.map(|sum| sum.tensor(&device).map(|sum| sum / count as f64)) {
-                [Some(gap), Some(square)] => (centre + gap.clone(), (square - gap.square()).abs()),
-                [_, square] => (centre, square.expect("it has a term")),
+        let (mean, variance) = match self.first_chunk {
+            Some([centre, squares]) => match self.sums[0].tensor(&device) {
+                None => (centre, squares / count as f64),
+                Some(others) => {
+                    let [gap, of_others] = rows(others.reshape([2, -1]) / count as f64);
+                    (centre + gap.clone(), (squares / count as f64 + of_others - gap.square()).abs())
+                }
             },
             None => {
                 let mean: Vec<_> = self.sums[0].values().iter().map(|sum| sum / count as f64).collect();

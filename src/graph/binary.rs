@@ -5,6 +5,7 @@ use burn::tensor::Tensor;
 use super::onnx::OnnxNode;
 use super::{Call, Cost, Direction, Function, GradientRule, Kernels, Layer, Operation, Reduction, Shape};
 use crate::formats::onnx::{Graph as OnnxGraph, Name};
+use crate::memory::gpu;
 use crate::memory::tape::{InputGradients, Op, Tape, Value};
 use crate::ops::conv::WeightCache;
 use crate::ops::deferred::{Deferred, lanes_bytes};
@@ -36,8 +37,12 @@ impl Layer for Add {
         }
     }
 
-    fn reads_deferred(&self, _: &[usize], kernels: Kernels) -> bool {
-        !kernels.is_on_gpu
+    fn reads_deferred(&self, _: &[usize], _: Kernels) -> bool {
+        true
+    }
+
+    fn has_kernel(&self, _: Kernels) -> bool {
+        true
     }
 
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], _: &Call) -> Tensor<5> {
@@ -64,7 +69,8 @@ impl Layer for Add {
 
     fn cost(&self, _: Direction, call: &Call) -> Cost {
         let cost = Self::cost_of(call.output_len(), call.kernels);
-        Cost { scratch_bytes: cost.scratch_bytes + 2 * lanes_bytes(call.output.channels()), ..cost }
+        let copies = if call.kernels.is_on_gpu { 2 * gpu::dense_copy(&call.output_shape()) } else { 0 };
+        Cost { scratch_bytes: cost.scratch_bytes + 2 * lanes_bytes(call.output.channels()) + copies, ..cost }
     }
 
     fn onnx(&self, graph: &mut OnnxGraph, node: &OnnxNode) -> Name {
@@ -107,7 +113,7 @@ pub(super) fn sum_to(
 pub(super) fn summing_bytes(call: &Call, [from, to]: [usize; 2]) -> usize {
     match from / to {
         1 => 0,
-        _ if call.kernels.is_on_gpu => 2 * from * FLOAT,
+        terms if call.kernels.is_on_gpu => (from + from / 2) * FLOAT + AxisMap::bytes(terms, 1, terms),
         terms => {
             from / 2 * FLOAT + AxisMap::bytes(terms, 1, terms) + resample::scratch_bytes(call.kernels.threads)
         }

@@ -368,10 +368,17 @@ impl Layer for Conv {
         }
         if kernels.is_on_gpu {
             let scratch_bytes = gpu::conv(&geometry)[usize::from(product == Product::WeightGradient)];
-            return Cost {
-                time: 3.0 * arithmetic + sweeps + kernels.sweep_time(geometry.weights()),
-                scratch_bytes,
-                ..cost
+            let (time, reordering) = (3.0 * arithmetic + sweeps, kernels.sweep_time(geometry.weights()));
+            return match product {
+                // Its splits are summed, reordered, and added to those of the other chunks.
+                Product::WeightGradient => Cost { time: time + 3.0 * reordering, scratch_bytes, ..cost },
+                _ => Cost {
+                    time,
+                    scratch_bytes,
+                    lasting_bytes: geometry.weights() * FLOAT,
+                    setup_time: reordering,
+                    ..cost
+                },
             };
         }
         let needs = conv::needs(&geometry, product, kernels.threads);

@@ -5,6 +5,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::ops::conv::{WeightCache, WeightGradient};
+use crate::ops::deferred::{Activation, Deferred, NormAct};
 use crate::random::{Key, Purpose};
 use crate::testing::{
     assert_close, each_path, gradient, tracked, uniform, values, whole_numbers, with_threads,
@@ -170,6 +171,60 @@ fn large_values_give_the_same_bits_on_any_threads() {
 }
 
 #[test]
+fn resampling_with_thousands_of_taps_equals_its_reference() {
+    for reduction in [Reduction::Sum, Reduction::Max, Reduction::SharedMax] {
+        let layer = Resample {
+            rules: (0..2).map(|axis| (axis, Rule::Reduce { is_mean: false })).collect(),
+            reduction,
+        };
+        check_on(&layer, &[&[61, 43, 3]], &[], whole_numbers);
+    }
+    let pool = Rule::Pool { window: Sliding::new(71, 1, 35), is_ceil: false, divisor: Divisor::One };
+    check_on(
+        &Resample { rules: vec![(0, pool)], reduction: Reduction::Max },
+        &[&[150, 2]],
+        &[],
+        whole_numbers,
+    );
+    check_on(
+        &Resample { rules: vec![(1, Rule::Repeat(301))], reduction: Reduction::Sum },
+        &[&[2, 3]],
+        &[],
+        whole_numbers,
+    );
+}
+
+#[test]
+fn a_max_pool_applies_a_deferred_norm_and_keeps_a_nan() {
+    let pool = Rule::Pool { window: Sliding::new(3, 2, 1), is_ceil: false, divisor: Divisor::One };
+    let (layer, input) =
+        (Resample { rules: vec![(0, pool), (1, pool)], reduction: Reduction::Max }, [9, 12, 16]);
+    let (shape, cache) = (layer.shape(&[&input]).unwrap(), WeightCache::default());
+    let call = Call::whole(SAMPLES, &[&input], &shape, KERNELS);
+    each_path(|path| {
+        assert!(layer.reads_deferred(&input, KERNELS));
+        let constant = |values, dims| tracked(values, dims).without_autodiff();
+        let [mean, scale, shift] = [1, 2, 3].map(|seed| tracked(uniform(seed, 16), [16]).without_autodiff());
+        let raw = constant(whole_numbers(0, call.input_len(0)), call.input_dims(0));
+        let deferred =
+            Deferred { raw, norm_act: Some(NormAct::new(mean, scale, shift, Activation::leaky(0.0))) };
+        let [found, expected] = [deferred.clone(), deferred.activate().into()].map(|input| {
+            let operands =
+                vec![constant(whole_numbers(4, call.output_len()), call.output_dims()).into(), input.clone()];
+            let gradient = layer.deferred_input_gradient(0, operands, &[], &call, &cache);
+            [values(layer.forward(vec![input], &[], &call, &cache)), values(gradient)].concat()
+        });
+        assert_close(&found, &expected, 1e-6, path);
+
+        let mut spoilt = vec![f32::NEG_INFINITY; call.input_len(0)];
+        spoilt[0] = f32::NAN;
+        let output =
+            values(layer.forward(vec![constant(spoilt, call.input_dims(0)).into()], &[], &call, &cache));
+        assert!(output[0].is_nan() && output[1..].iter().all(|&value| value == f32::NEG_INFINITY), "{path}");
+    });
+}
+
+#[test]
 fn a_depthwise_convolution_in_many_bands_gives_the_same_bits_on_any_threads() {
     for stride in [1, 2] {
         let layer = GroupedConv::new(Conv::new([70; 2], &[Sliding::new(3, stride, 1); 2]), 70);
@@ -267,6 +322,17 @@ proptest! {
             let layer = Resample { rules: (first..4).zip(rules).take(count).collect(), reduction };
             check_on(&layer, &[&shape], &[], whole_numbers);
             check_reach(&layer, &shape, &[]);
+        }
+    }
+
+    #[test]
+    fn no_input_has_more_readers_than_its_rule_says(rules in prop::collection::vec(rule(), 20), len in 1..12usize) {
+        for rule in rules {
+            let mut readers = vec![0; len];
+            for output in 0..rule.output_len(len).unwrap_or(0) {
+                rule.taps(len, output, &mut |tap| readers[tap.index] += 1);
+            }
+            prop_assert!(readers.iter().all(|&count| count <= rule.readers(len)), "{rule:?}: {readers:?}");
         }
     }
 

@@ -2,7 +2,8 @@
 
 use crate::ops::conv::Geometry;
 use crate::ops::gpu_layout::{
-    FEWEST_TILE_ROWS, OFF_CHIP_CUBES, group_patches, runs, split_bytes, sum_bytes, uses_tensor_cores,
+    FEWEST_TILE_ROWS, OFF_CHIP_CUBES, group_patches, padded_len, runs, split_bytes, sum_bytes, tap_pieces,
+    uses_tensor_cores,
 };
 use crate::ops::point_mlp::{Reduce, Topology};
 use crate::size::{FLOAT, MIB};
@@ -67,4 +68,19 @@ pub(crate) fn conv(geometry: &Geometry) -> [usize; 2] {
         weights + of_norm_act + activated,
         weights + split_bytes(geometry.coarse.channels, geometry.rows(), geometry.terms()) + activated,
     ]
+}
+
+/// What a resampling allocates besides its result and its maps, for so many `outputs` with so many `taps` each.
+pub(crate) fn resampling(taps: usize, outputs: usize) -> usize {
+    match tap_pieces(taps, outputs) {
+        1 => 0,
+        // The pieces' values and winners, and far fewer of the same to join them.
+        pieces => 3 * pieces * outputs * FLOAT,
+    }
+}
+
+/// The copy that a kernel of ours takes of an operand of this `shape`, if one of Burn's ops may have padded its rows.
+pub(crate) fn dense_copy(shape: &[usize]) -> usize {
+    let len = shape.iter().product::<usize>();
+    if padded_len(shape) > len { len * FLOAT } else { 0 }
 }

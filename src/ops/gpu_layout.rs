@@ -73,6 +73,11 @@ pub(super) fn pieces(rows: usize, all_columns: usize) -> usize {
     (FILL * UNITS / all_columns).min(rows / 16).max(rows.div_ceil(1 << 15)).max(1)
 }
 
+/// How many units share the `taps` of one of so many `outputs` of a resampling.
+pub(crate) fn tap_pieces(taps: usize, outputs: usize) -> usize {
+    if taps <= 64 { 1 } else { pieces(taps, outputs) }
+}
+
 /// For two sums of each column.
 pub(crate) fn sum_bytes(rows: usize, all_columns: usize) -> usize {
     2 * pieces(rows, all_columns) * all_columns * FLOAT

@@ -42,3 +42,12 @@ pub(crate) fn is_on_flex(device: &burn::tensor::Device) -> bool {
 pub(crate) fn is_on_gpu(device: &burn::tensor::Device) -> bool {
     cfg!(feature = "gpu") && !is_on_flex(device)
 }
+
+/// For an operand that a kernel is told to ignore: zeros, or on a GPU any values, since filling them would take a launch.
+fn placeholder<const D: usize>(shape: [usize; D], device: &burn::tensor::Device) -> burn::tensor::Tensor<D> {
+    if is_on_gpu(device) {
+        burn::tensor::Tensor::empty(shape, device)
+    } else {
+        burn::tensor::Tensor::zeros(shape, device)
+    }
+}

@@ -1,40 +1,37 @@
-//! Sums over the slices of each sample, as an instance norm or the Dice loss takes them. Slabs add to them in f64.
-//! The outputs that a loss needs all at once are collected in the same way.
+//! Sums over the slices of each sample, as an instance norm or the Dice loss takes them. Slabs add to them as chunks add to
+//! any [`Sum`]. The outputs that a loss needs all at once are collected in the same way.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 
 use super::program::{Program, StepId};
-use crate::chunk::Split;
-use crate::ops::gather::on_host;
+use crate::chunk::{Split, Sum, join_sums};
 
 /// By the step that adds to them, for each sample of the batch in turn.
 #[derive(Default)]
-pub(super) struct Totals(HashMap<StepId, Vec<f64>>);
+pub(super) struct Totals(HashMap<StepId, Sum>);
 
 impl Totals {
     /// Starts the totals of a stage at zero.
-    pub(super) fn begin(&mut self, program: &Program, stage: usize, samples: usize) {
+    pub(super) fn begin(&mut self, program: &Program, stage: usize, samples: usize, device: &Device) {
         for &step in program.sinks(stage) {
-            self.0.extend(program.total_len(step).map(|len| (step, vec![0.0; samples * len])));
+            self.0.extend(program.total_len(step).map(|len| (step, Sum::zeros(samples * len, device))));
         }
     }
 
-    fn of(&mut self, step: StepId) -> &mut [f64] {
+    fn of(&mut self, step: StepId) -> &mut Sum {
         self.0.get_mut(&step).expect("its stage has begun")
     }
 
     pub(super) fn add(&mut self, step: StepId, samples: &Range<usize>, terms: Tensor<5>) {
-        let terms = on_host(terms);
-        let sums = &mut self.of(step)[samples.start * (terms.len() / samples.len())..];
-        sums.iter_mut().zip(terms.iter()).for_each(|(sum, &term)| *sum += f64::from(term));
+        self.of(step).add_at(samples.start * (terms.shape().num_elements() / samples.len()), terms);
     }
 
     /// Adds the slabs of the other ranks.
     pub(super) fn finish(&mut self, step: StepId, split: Split) {
-        split.join([self.of(step)]);
+        join_sums(split, [self.of(step)]);
     }
 
     /// Puts what `change` makes of a step's finished totals in their place. They are freed meanwhile.
@@ -47,7 +44,9 @@ impl Totals {
     ) {
         let totals = self.read(step, 0, dims, device);
         self.0.remove(&step);
-        self.0.insert(step, on_host(change(totals)).iter().map(|&value| f64::from(value)).collect());
+        let changed = change(totals);
+        self.0.insert(step, Sum::zeros(changed.shape().num_elements(), device));
+        self.of(step).add_at(0, changed);
     }
 
     /// Those of the samples from the `first` on, as a tensor of `dims`.
@@ -58,8 +57,6 @@ impl Totals {
         dims: [usize; 5],
         device: &Device,
     ) -> Tensor<5> {
-        let len = dims[1..].iter().product::<usize>();
-        let sums = &self.of(step)[first * len..][..dims[0] * len];
-        Tensor::from_data(TensorData::new(sums.iter().map(|&sum| sum as f32).collect(), dims), device)
+        self.of(step).part(first * dims[1..].iter().product::<usize>(), dims, device)
     }
 }

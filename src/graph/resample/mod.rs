@@ -9,9 +9,11 @@ pub(crate) use rule::{Divisor, Padding, Rule, Size};
 use super::onnx::OnnxNode;
 use super::{Call, Cost, Direction, GradientRule, Kernels, Layer, Reach, Reduction, Saved, Shape};
 use crate::formats::onnx::{Graph as OnnxGraph, Name};
+use crate::memory::gpu;
 use crate::memory::tape::{Op, Tape, Value};
 use crate::ops::conv::WeightCache;
 use crate::ops::deferred::{Deferred, lanes_bytes};
+use crate::ops::gpu_layout::padded_len;
 use crate::ops::resample::{self, AxisMap, Resampling, reference};
 use crate::size::FLOAT;
 
@@ -77,6 +79,38 @@ impl Resample {
         };
         self.rules.iter().map(width).product()
     }
+
+    /// This and the next are of a call that moves so many `values`, and leave out the maps.
+    fn cost_on_cpu(&self, call: &Call, values: usize) -> Cost {
+        // Without an inner axis there are no vectors.
+        let (is_scalar, threads) = (self.rule(call.output.whole.len() - 1).is_some(), call.kernels.threads);
+        let mut cost = Cost::of_sweeps(self, call, values, if is_scalar { 6 } else { 1 });
+        cost.scratch_bytes += resample::scratch_bytes(threads) + lanes_bytes(call.inputs[0].channels());
+        if self.reduction == Reduction::Max {
+            cost.scratch_bytes += 2 * threads * self.taps(call) * size_of::<usize>();
+        }
+        cost
+    }
+
+    fn cost_on_gpu(&self, direction: Direction, call: &Call, values: usize) -> Cost {
+        let (input, output) = (call.input_shape(0), call.output_shape());
+        let readers = self
+            .rules
+            .iter()
+            .map(|&(axis, rule)| rule.readers(call.inputs[0].whole[axis]).min(output[axis + 1]));
+        let forward = gpu::dense_copy(&input) + gpu::resampling(self.taps(call), call.output_len());
+        let backward = gpu::dense_copy(&output) + gpu::resampling(readers.product(), call.input_len(0));
+        let (launches, scratch_bytes) = match (direction, self.reduction) {
+            (Direction::Forward, _) => (1.0, forward),
+            (_, Reduction::Sum) => (1.0, backward),
+            // With each output's winner.
+            (_, Reduction::Max) => (2.0, forward + call.output_bytes() + backward),
+            (_, Reduction::SharedMax) => {
+                (4.0, forward + 3 * (padded_len(&input) + padded_len(&output)) * FLOAT)
+            }
+        };
+        Cost { time: launches * call.kernels.sweep_time(values), scratch_bytes, ..Cost::default() }
+    }
 }
 
 impl Layer for Resample {
@@ -94,8 +128,17 @@ impl Layer for Resample {
 
     fn reads_deferred(&self, input: &[usize], kernels: Kernels) -> bool {
         let inner = &input[self.rules[self.rules.len() - 1].0 + 1..];
-        !kernels.is_on_gpu
-            && matches!(inner, &[channels] if Resampling::is_max_pool(self.reduction, input.iter().product::<usize>() / channels, channels))
+        let &[channels] = inner else { return false };
+        Resampling::is_max_pool(
+            self.reduction,
+            input.iter().product::<usize>() / channels,
+            channels,
+            kernels.is_on_gpu,
+        )
+    }
+
+    fn has_kernel(&self, _: Kernels) -> bool {
+        true
     }
 
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], call: &Call) -> Tensor<5> {
@@ -166,17 +209,14 @@ impl Layer for Resample {
     }
 
     fn cost(&self, direction: Direction, call: &Call) -> Cost {
-        let (terms, threads) = (call.output_len() * self.taps(call), call.kernels.threads);
+        let terms = call.output_len() * self.taps(call);
         let sweeps = call.input_len(0)
             + call.output_len()
             + terms / if direction == Direction::Forward { 3 } else { 1 };
-        // Without an inner axis there are no vectors.
-        let is_scalar = self.rule(call.output.whole.len() - 1).is_some();
-        let mut cost = Cost::of_sweeps(self, call, sweeps, if is_scalar { 6 } else { 1 });
-        cost.scratch_bytes += resample::scratch_bytes(threads) + lanes_bytes(call.inputs[0].channels());
-        if self.reduction == Reduction::Max {
-            cost.scratch_bytes += 2 * threads * self.taps(call) * size_of::<usize>();
-        }
+        let mut cost = match call.kernels.is_on_gpu {
+            true => self.cost_on_gpu(direction, call, sweeps),
+            false => self.cost_on_cpu(call, sweeps),
+        };
         for (axis, (&before, &after)) in
             call.inputs[0].whole.iter().zip(call.output.whole).enumerate().skip(self.rules[0].0).take(3)
         {

@@ -106,7 +106,7 @@ fn bounds(start: isize, end: isize, len: usize) -> Range<usize> {
 
 impl Rule {
     /// The output's length, from the input's.
-    pub(super) fn output_len(self, len: usize) -> Result<usize, String> {
+    pub(in crate::graph) fn output_len(self, len: usize) -> Result<usize, String> {
         Ok(match self {
             Self::Pool { window, is_ceil: false, .. } => window.travel(len)? / window.stride + 1,
             Self::Pool { window, .. } => {
@@ -150,8 +150,19 @@ impl Rule {
         }
     }
 
+    /// At least as many as the taps that fall on any one input.
+    pub(in crate::graph) fn readers(self, len: usize) -> usize {
+        match self {
+            Self::Pool { window, .. } => window.kernel,
+            Self::Pad { amounts: [before, after], padding: Padding::Replicate } => {
+                1 + (before.max(0) + after.max(0)) as usize
+            }
+            _ => self.width(len) * (self.output_len(len).unwrap_or(0).div_ceil(len) + 2),
+        }
+    }
+
     /// Lists the taps of one `output`, on an axis of this length.
-    pub(super) fn taps(self, len: usize, output: usize, add: &mut dyn FnMut(Tap)) {
+    pub(in crate::graph) fn taps(self, len: usize, output: usize, add: &mut dyn FnMut(Tap)) {
         let mut evenly = |indices: &mut dyn Iterator<Item = usize>, count: usize| {
             indices.for_each(|index| add(Tap { index, weight: 1.0 / count as f32 }));
         };

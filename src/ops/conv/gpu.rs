@@ -32,20 +32,33 @@ fn patches(fine: &CubeTensor, geometry: &Geometry) -> Matrix {
 }
 
 /// Of `[coarse channels, fine channels, taps]`.
-fn reordered(weight: CubeTensor, geometry: &Geometry, axes: [usize; 3]) -> CubeTensor {
-    permute(weight.dense().shaped([geometry.coarse.channels, geometry.fine.channels, geometry.taps()]), &axes)
-        .dense()
+struct Weight {
+    values: CubeTensor,
+    cache: WeightCache,
+}
+
+impl Weight {
+    fn reordered(&self, geometry: &Geometry, axes: [usize; 3]) -> CubeTensor {
+        let packed = self.cache.0.clone().unwrap_or_default();
+        let mut cached = crate::system::lock(&packed.on_gpu);
+        cached.take_if(|(order, _)| *order != axes);
+        let shape = [geometry.coarse.channels, geometry.fine.channels, geometry.taps()];
+        cached
+            .get_or_insert_with(|| (axes, permute(self.values.clone().dense().shaped(shape), &axes).dense()))
+            .1
+            .clone()
+    }
 }
 
 fn conv(
     fine: CubeTensor,
     norm_act: NormAct,
-    weight: CubeTensor,
+    weight: Weight,
     bias: Option<CubeTensor>,
     geometry: &Geometry,
 ) -> CubeTensor {
     let (fine, channels) = (fine.dense(), geometry.coarse.channels);
-    let weight = Matrix::new(&reordered(weight, geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
+    let weight = Matrix::new(&weight.reordered(geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
     if let Some(output) =
         Tuned::of(geometry, &fine).and_then(|tuned| tuned.conv((&fine, &norm_act), &weight.tensor, &bias))
     {
@@ -61,18 +74,18 @@ fn conv(
 fn transposed_conv(
     coarse: CubeTensor,
     norm_act: NormAct,
-    weight: CubeTensor,
+    weight: Weight,
     bias: Option<CubeTensor>,
     geometry: &Geometry,
 ) -> CubeTensor {
     if let Some(tuned) = Tuned::of(geometry, &coarse).filter(|_| norm_act.is_none() && bias.is_none())
-        && let Some(output) = tuned.input_gradient(&coarse, || reordered(weight.clone(), geometry, [0, 2, 1]))
+        && let Some(output) = tuned.input_gradient(&coarse, || weight.reordered(geometry, [0, 2, 1]))
     {
         return output;
     }
     let Geometry { samples, fine, kernel, dilation, before, .. } = *geometry;
     let (coarse, weight, Geometry { coarse: side, .. }) =
-        (coarse.dense(), reordered(weight, geometry, [1, 2, 0]), *geometry);
+        (coarse.dense(), weight.reordered(geometry, [1, 2, 0]), *geometry);
     // From a lone position any stride gives the same, and with this one no tap is wasted.
     let stride =
         [0, 1, 2].map(|axis| if side.size[axis] == 1 { geometry.span(axis) } else { geometry.stride[axis] });
@@ -135,12 +148,19 @@ impl ConvOps for Cube {
         coefficients: CubeTensor,
         weight: CubeTensor,
         bias: CubeTensor,
+        has_bias: bool,
         activation: Option<Activation>,
         geometry: Geometry,
-        _: WeightCache,
+        cache: WeightCache,
     ) -> CubeTensor {
         let op = if geometry.is_transposed { transposed_conv } else { conv };
-        op(raw, norm_act(coefficients, activation), weight, Some(bias.dense()), &geometry)
+        op(
+            raw,
+            norm_act(coefficients, activation),
+            Weight { values: weight, cache },
+            has_bias.then(|| bias.dense()),
+            &geometry,
+        )
     }
 }
 
@@ -149,10 +169,10 @@ impl ConvKernels for Cube {
         gradient: CubeTensor,
         weight: CubeTensor,
         geometry: Geometry,
-        _: WeightCache,
+        cache: WeightCache,
     ) -> CubeTensor {
         let op = if geometry.is_transposed { conv } else { transposed_conv };
-        op(gradient, None, weight, None, &geometry)
+        op(gradient, None, Weight { values: weight, cache }, None, &geometry)
     }
 
     fn weight_gradient(

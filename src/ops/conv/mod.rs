@@ -33,10 +33,18 @@ pub(crate) enum Product {
     WeightGradient,
 }
 
-/// One weight as one product's CPU kernel reads it, shared by the calls on several chunks. The default shares
+/// One weight as one product's kernel reads it, shared by the calls on several chunks. The default shares
 /// nothing, so that each call packs the weight and frees it again.
 #[derive(Clone, Default)]
-pub(crate) struct WeightCache(Option<Arc<OnceLock<cpu::PackedWeight>>>);
+pub(crate) struct WeightCache(Option<Arc<Packed>>);
+
+#[derive(Default)]
+struct Packed {
+    on_cpu: OnceLock<cpu::PackedWeight>,
+    /// With the order of its axes.
+    #[cfg(feature = "gpu")]
+    on_gpu: std::sync::Mutex<Option<([usize; 3], super::gpu::CubeTensor)>>,
+}
 
 impl WeightCache {
     pub(crate) fn shared() -> Self {
@@ -56,7 +64,8 @@ pub(crate) fn conv(
     cache: &WeightCache,
 ) -> Tensor<5> {
     let channels = geometry.output().channels;
-    let bias = bias.unwrap_or_else(|| Tensor::zeros([channels], &weight.device().without_autodiff()));
+    let (has_bias, device) = (bias.is_some(), weight.device().without_autodiff());
+    let bias = bias.unwrap_or_else(|| super::placeholder([channels], &device));
     assert_eq!(
         (input.raw.dims(), weight.dims(), bias.dims()),
         (geometry.input().shape(geometry.samples), [geometry.weights()], [channels]),
@@ -69,6 +78,7 @@ pub(crate) fn conv(
         coefficients,
         weight,
         bias,
+        has_bias,
         activation,
         geometry,
         cache.clone(),
@@ -150,6 +160,7 @@ trait ConvOps: Backend {
         coefficients: FloatTensor<Self>,
         weight: FloatTensor<Self>,
         bias: FloatTensor<Self>,
+        has_bias: bool,
         activation: Option<Activation>,
         geometry: Geometry,
         cache: WeightCache,

@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 
-use super::{Activation, DeferredKernels, DeferredOps};
+use super::{Activation, DeferredKernels, DeferredOps, ResidualKernels};
 use crate::ops::gpu::norm::{Formula, per_channel};
 use crate::ops::gpu::sums::{self, Sums, Term};
 use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch, unwrap, wrap};
@@ -45,7 +45,7 @@ pub(in crate::ops) fn centring(mean: Tensor<1>) -> CubeTensor {
 /// The activation's output, beside the dense `raw` values.
 pub(in crate::ops) fn activated_copy(raw: &CubeTensor, norm_act: &CubeTensor, slope: f32) -> CubeTensor {
     let values = raw.empty([raw.len()], DType::F32);
-    launch!(apply_to_copy[raw, raw.len()](raw.arg(), norm_act.arg(), values.arg(), raw.len(), norm_act.len() / 3, slope));
+    launch!(apply[raw, raw.len()](raw.arg(), norm_act.arg(), values.arg(), raw.len(), norm_act.len() / 3, slope));
     values
 }
 
@@ -60,9 +60,34 @@ fn resolved(coefficients: CubeTensor, activation: Option<Activation>) -> (CubeTe
 
 impl DeferredOps for Cube {
     fn activate(raw: CubeTensor, coefficients: CubeTensor, activation: Option<Activation>) -> CubeTensor {
-        let (raw, (norm_act, slope, channels)) = (raw.own(), resolved(coefficients, activation));
-        launch!(apply[raw, raw.len()](raw.arg(), norm_act.arg(), raw.len(), channels, slope));
-        raw
+        let (raw, (norm_act, slope, channels)) = (raw.dense(), resolved(coefficients, activation));
+        let (values, result) = raw.overwritten(0);
+        launch!(apply[raw, raw.len()](raw.arg(), norm_act.arg(), result, raw.len(), channels, slope));
+        values
+    }
+}
+
+impl ResidualKernels for Cube {
+    fn activated_sum(
+        left: CubeTensor,
+        left_coefficients: CubeTensor,
+        right: CubeTensor,
+        right_coefficients: CubeTensor,
+        activations: [Option<Activation>; 2],
+    ) -> CubeTensor {
+        let (channels, [left, right]) = (left.shape()[4], [left, right].map(Buffer::dense));
+        let [of_left, of_right] = [(left_coefficients, activations[0]), (right_coefficients, activations[1])]
+            .map(
+                |(coefficients, activation)| {
+                    if activation.is_some() { coefficients.dense() } else { coefficients }
+                },
+            );
+        let [left_slope, right_slope] =
+            activations.map(|activation| activation.map_or(1.0, Activation::slope_on_gpu));
+        let ((sum, result), [left_has_norm, right_has_norm]) =
+            (left.overwritten(0), activations.map(|activation| activation.is_some()));
+        launch!(add_activated[left, left.len()](left.arg(), of_left.arg(), right.arg(), of_right.arg(), result, left.len(), channels, left_slope, right_slope, left_has_norm, right_has_norm));
+        sum
     }
 }
 
@@ -105,18 +130,38 @@ impl DeferredKernels for Cube {
         correction: CubeTensor,
         activation: Option<Activation>,
     ) -> CubeTensor {
-        let (raw, gradient, correction) = (raw.dense(), gradient.own(), correction.dense());
+        let (raw, gradient, correction) = (raw.dense(), gradient.dense(), correction.dense());
         let (len, (norm_act, slope, channels)) = (raw.len(), resolved(coefficients, activation));
-        launch!(go_back[raw, len](raw.arg(), norm_act.arg(), correction.arg(), gradient.arg(), len, channels, slope));
-        gradient
+        let (of_raw, result) = gradient.overwritten(3);
+        launch!(go_back[raw, len](raw.arg(), norm_act.arg(), correction.arg(), gradient.arg(), result, len, channels, slope));
+        of_raw
     }
 }
 
 #[cube(launch)]
-fn apply(values: &mut [f32], norm_act: &[f32], len: usize, channels: usize, slope: f32) {
+fn add_activated(
+    left: &[f32],
+    of_left: &[f32],
+    right: &[f32],
+    of_right: &[f32],
+    sum: &mut [f32],
+    len: usize,
+    channels: usize,
+    left_slope: f32,
+    right_slope: f32,
+    #[comptime] left_has_norm: bool,
+    #[comptime] right_has_norm: bool,
+) {
     if ABSOLUTE_POS < len {
-        values[ABSOLUTE_POS] =
-            deferred(values[ABSOLUTE_POS], norm_act, ABSOLUTE_POS % channels, channels, slope);
+        let (mut first, mut second, channel) =
+            (left[ABSOLUTE_POS], right[ABSOLUTE_POS], ABSOLUTE_POS % channels);
+        if left_has_norm {
+            first = deferred(first, of_left, channel, channels, left_slope);
+        }
+        if right_has_norm {
+            second = deferred(second, of_right, channel, channels, right_slope);
+        }
+        sum[ABSOLUTE_POS] = first + second;
     }
 }
 
@@ -130,20 +175,20 @@ fn subtract(raw: &[f32], norm_act: &[f32], target: &mut [f32], len: usize, chann
 }
 
 #[cube(launch)]
-fn apply_to_copy(raw: &[f32], norm_act: &[f32], values: &mut [f32], len: usize, channels: usize, slope: f32) {
+fn apply(raw: &[f32], norm_act: &[f32], values: &mut [f32], len: usize, channels: usize, slope: f32) {
     if ABSOLUTE_POS < len {
         values[ABSOLUTE_POS] =
             deferred(raw[ABSOLUTE_POS], norm_act, ABSOLUTE_POS % channels, channels, slope);
     }
 }
 
-/// Turns `gradient` into that of `raw`.
 #[cube(launch)]
 fn go_back(
     raw: &[f32],
     norm_act: &[f32],
     correction: &[f32],
-    gradient: &mut [f32],
+    gradient: &[f32],
+    of_raw: &mut [f32],
     len: usize,
     channels: usize,
     slope: f32,
@@ -152,7 +197,7 @@ fn go_back(
     if index < len {
         let (centred, u) = normalised(raw[index], norm_act, channel, channels);
         let of_u = gradient[index] * select(u > 0.0, 1.0f32, slope);
-        gradient[index] = norm_act[channels + channel]
+        of_raw[index] = norm_act[channels + channel]
             * (of_u - correction[channel] - centred * correction[channels + channel]);
     }
 }

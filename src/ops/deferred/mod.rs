@@ -83,10 +83,10 @@ impl Deferred {
         Tensor::from_dispatch(Dispatch::activate(raw, coefficients, activation))
     }
 
-    /// The sum of both outputs. On the CPU without autodiff it takes one sweep, in the place of `self` unless someone
+    /// The sum of both outputs. Without autodiff it takes one sweep, in the place of `self` unless someone
     /// else holds it.
     pub(crate) fn plus(self, other: Self) -> Tensor<5> {
-        if super::is_on_gpu(&self.raw.device()) || [&self, &other].iter().any(|term| term.has_autodiff()) {
+        if [&self, &other].iter().any(|term| term.has_autodiff()) {
             return self.activate() + other.activate();
         }
         let [(left, of_left, first), (right, of_right, second)] = [self, other].map(Self::into_operands);
@@ -138,11 +138,9 @@ impl Deferred {
     pub(super) fn into_operands(self) -> (DispatchTensor, DispatchTensor, Option<Activation>) {
         let (coefficients, activation) = match self.norm_act {
             Some(NormAct { coefficients, activation }) => (coefficients, Some(activation)),
-            // Filling them would take a launch.
-            None if super::is_on_gpu(&self.raw.device()) => {
-                (Tensor::empty([3, self.raw.dims()[4]], &self.raw.device().without_autodiff()), None)
+            None => {
+                (super::placeholder([3, self.raw.dims()[4]], &self.raw.device().without_autodiff()), None)
             }
-            None => (Tensor::zeros([3, self.raw.dims()[4]], &self.raw.device().without_autodiff()), None),
         };
         (self.raw.into_dispatch(), coefficients.into_dispatch(), activation)
     }
@@ -207,7 +205,7 @@ trait DeferredKernels: Backend {
     ) -> FloatTensor<Self>;
 }
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait ResidualKernels: Backend {
     fn activated_sum(
         left: FloatTensor<Self>,

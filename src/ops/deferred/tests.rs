@@ -65,15 +65,16 @@ proptest! {
     }
 
     #[test]
-    #[cfg(not(feature = "gpu"))]
     fn a_ceiling_and_a_sum_of_two_equal_their_references(
         rows in prop_oneof![3..30usize, 900..1100usize],
         channels in prop_oneof![1..70usize, Just(300)],
         (has_norm, seed) in any::<(bool, u64)>(),
     ) {
         let shape = [1, 1, 1, rows, channels];
+        // A GPU's kernels apply no ceiling.
+        let ceiling = if cfg!(feature = "gpu") { f32::INFINITY } else { 0.4 };
         let capped = |input: Deferred| {
-            Deferred { norm_act: input.norm_act.map(|norm| norm.with(Activation { slope: 0.0, ceiling: 0.4 })), ..input }
+            Deferred { norm_act: input.norm_act.map(|norm| norm.with(Activation { slope: 0.0, ceiling })), ..input }
         };
         let outcome = |activate: fn(Deferred) -> Tensor<5>, plus: fn(Deferred, Deferred) -> Tensor<5>| {
             let (leaves, other) = (Leaves::new(shape, true, seed), Leaves::new(shape, has_norm, !seed).constant());

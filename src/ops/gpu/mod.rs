@@ -31,6 +31,11 @@ pub(super) trait Buffer {
     fn floats(self) -> Self;
     /// Dense, and held by nobody else, so that a kernel may overwrite it.
     fn own(self) -> Self;
+    /// The result of a kernel that reads this dense tensor as its buffer at `position`, and that result as an argument. It
+    /// takes this tensor's place unless someone else holds that, so a unit may write only the element that it has read.
+    fn overwritten(&self, position: usize) -> (Self, BufferArg)
+    where
+        Self: Sized;
     /// A dense tensor in another shape.
     fn shaped(self, shape: impl Into<Shape>) -> Self;
     /// A dense tensor on the same device, with any values.
@@ -59,6 +64,14 @@ impl Buffer for CubeTensor {
     fn own(self) -> Self {
         let dense = self.dense();
         if dense.can_mut() { dense } else { dense.copy().dense() }
+    }
+
+    fn overwritten(&self, position: usize) -> (Self, BufferArg) {
+        if self.can_mut() {
+            return (self.clone(), BufferArg::alias(position, self.len()));
+        }
+        let result = self.empty(self.shape(), self.dtype);
+        (result.clone(), result.arg())
     }
 
     fn shaped(self, shape: impl Into<Shape>) -> Self {

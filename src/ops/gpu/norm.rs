@@ -18,11 +18,13 @@ pub(crate) enum Formula {
     WeightGradient,
     /// The weight and the variance; epsilon. The scale.
     Scale,
+    /// A chunk's mean, its sum of squares about that, and a centre; its count. Its sum and its sum of squares about the centre.
+    Recentring,
 }
 
 impl Formula {
     fn rows(self) -> usize {
-        [3, 3, 2, 1, 1][self as usize]
+        [3, 3, 2, 1, 1, 2][self as usize]
     }
 }
 
@@ -73,6 +75,11 @@ fn norm_formula(
         }
         Formula::WeightGradient => output[first] = a[second] / (b[first] + x).sqrt(),
         Formula::Scale => output[first] = a[first] / (b[first] + x).sqrt(),
+        Formula::Recentring => {
+            let gap = a[first] - c[first];
+            output[first] = gap * x;
+            output[second] = b[first] + gap * gap * x;
+        }
     }
 }
 

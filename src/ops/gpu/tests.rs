@@ -45,9 +45,10 @@ fn sums_are_exact_in_one_few_and_many_pieces() {
 
 #[test]
 fn a_compensated_sum_keeps_terms_that_a_plain_one_loses() {
-    let [sum, _] =
-        (0..64).fold([flat(&[16_777_216.0]), flat(&[0.0])], |sum, _| add_compensated(sum, flat(&[0.25])));
-    assert_eq!(values(sum), [16_777_232.0]);
+    let [sum, _] = (0..64).fold([flat(&[1.0, 16_777_216.0, 2.0]), flat(&[0.0; 3])], |sum, _| {
+        add_compensated(sum, 1, flat(&[0.25]))
+    });
+    assert_eq!(values(sum), [1.0, 16_777_232.0, 2.0]);
 }
 
 #[test]

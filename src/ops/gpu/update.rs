@@ -11,21 +11,26 @@ use crate::ops::descent::{Descent, Momentum};
 use crate::ops::gpu_layout::{FILL, UNITS, parameter_room};
 use crate::size::FLOAT;
 
-/// Kahan's sum, as the sum so far and what it holds too much.
-pub(crate) fn add_compensated([sum, excess]: [Tensor<1>; 2], term: Tensor<1>) -> [Tensor<1>; 2] {
+/// Kahan's sum, as the sum so far and what it holds too much. The `term` is added from `start` on.
+pub(crate) fn add_compensated(
+    [sum, excess]: [Tensor<1>; 2],
+    start: usize,
+    term: Tensor<1>,
+) -> [Tensor<1>; 2] {
     let (sum, excess, term) = (unwrap(sum).own(), unwrap(excess).own(), unwrap(term));
-    launch!(compensated[sum, sum.len()](sum.arg(), excess.arg(), term.arg(), sum.len(), 1.0));
+    launch!(compensated[sum, term.len()](sum.arg(), excess.arg(), term.arg(), start, term.len(), 1.0));
     [wrap(sum), wrap(excess)]
 }
 
 /// A compiler may cancel `(a + b) - a`, but cannot know that `one` is 1.
 #[cube(launch)]
-fn compensated(sum: &mut [f32], excess: &mut [f32], term: &[f32], len: usize, one: f32) {
+fn compensated(sum: &mut [f32], excess: &mut [f32], term: &[f32], start: usize, len: usize, one: f32) {
     if ABSOLUTE_POS < len {
-        let (before, added) = (sum[ABSOLUTE_POS], term[ABSOLUTE_POS] - excess[ABSOLUTE_POS]);
+        let index = start + ABSOLUTE_POS;
+        let (before, added) = (sum[index], term[ABSOLUTE_POS] - excess[index]);
         let after = before + added;
-        sum[ABSOLUTE_POS] = after;
-        excess[ABSOLUTE_POS] = (after * one - before) * one - added;
+        sum[index] = after;
+        excess[index] = (after * one - before) * one - added;
     }
 }
 

@@ -146,11 +146,6 @@ impl Resampling {
         [height * width * inner, depth.div_ceil(cuts).max(RUN / 4 / (height * width * inner))]
     }
 
-    /// The most taps that an output has.
-    pub(super) fn widest(&self) -> usize {
-        self.maps.iter().map(|map| map.widest().max(1)).product()
-    }
-
     /// The output positions that may have a tap in these `planes` of the input, counted through the outer axis.
     pub(super) fn positions_reaching(&self, planes: Range<usize>) -> Range<usize> {
         let ([_, depth, height, width, _], map) = (self.output_dims(), &self.maps[0]);

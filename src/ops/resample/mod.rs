@@ -1,7 +1,9 @@
 //! Pooling, upsampling, padding, slicing and reductions, as one op: each output position is a weighted sum, or the
-//! max, of the input positions that a map for each axis names. On a GPU the op is its reference.
+//! max, of the input positions that a map for each axis names.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod max_pool;
 pub(crate) mod reference;
 
@@ -13,7 +15,6 @@ use burn::tensor::Tensor;
 pub(crate) use cpu::scratch_bytes;
 
 use super::deferred::{Activation, Deferred};
-use super::graph::pull_back;
 use super::is_on_gpu;
 use super::kernel::PAD;
 
@@ -135,20 +136,31 @@ impl Resampling {
         [self.outer, self.maps[0].outputs(), self.maps[1].outputs(), self.maps[2].outputs(), self.inner]
     }
 
-    /// Whether an op of this kind, on the CPU, keeps its winners in registers. Only such a one takes a deferred input,
-    /// whose channels must be the inner axis.
-    pub(crate) fn is_max_pool(reduction: Reduction, taps: usize, inner: usize) -> bool {
-        // The kernel counts taps in floats.
-        reduction == Reduction::Max && inner.is_multiple_of(PAD) && taps <= 1 << f32::MANTISSA_DIGITS
+    /// The most taps that an output has.
+    fn widest(&self) -> usize {
+        self.maps.iter().map(|map| map.widest().max(1)).product()
+    }
+
+    fn transposed(self) -> Self {
+        Self { maps: self.maps.map(|map| map.transposed()), ..self }
+    }
+
+    /// Whether an op of this kind keeps its winners in registers. Only such a one takes a deferred input, whose channels
+    /// must be the inner axis.
+    pub(crate) fn is_max_pool(reduction: Reduction, taps: usize, inner: usize, is_on_gpu: bool) -> bool {
+        // The CPU's kernel takes whole vectors, and counts taps in floats.
+        reduction == Reduction::Max
+            && (is_on_gpu || inner.is_multiple_of(PAD) && taps <= 1 << f32::MANTISSA_DIGITS)
+    }
+
+    fn is_max_pool_of(&self, input: &Deferred) -> bool {
+        Self::is_max_pool(self.reduction, self.widest(), self.inner, is_on_gpu(&input.raw.device()))
     }
 
     /// The output, as a tensor of `dims`.
     pub(crate) fn apply(self, input: impl Into<Deferred>, dims: [usize; 5]) -> Tensor<5> {
         let input = input.into();
-        if is_on_gpu(&input.raw.device()) {
-            return reference::apply(&self, input.raw, dims);
-        }
-        if !Self::is_max_pool(self.reduction, self.widest(), self.inner) {
+        if !self.is_max_pool_of(&input) {
             return Tensor::from_dispatch(Dispatch::resample(input.raw.into_dispatch(), self, dims));
         }
         let (raw, coefficients, activation) = input.into_operands();
@@ -163,21 +175,18 @@ impl Resampling {
         dims: [usize; 5],
     ) -> Tensor<5> {
         let Some(input) = input else {
-            return Self { maps: self.maps.map(|map| map.transposed()), ..self }.apply(gradient, dims);
+            return self.transposed().apply(gradient, dims);
         };
-        if is_on_gpu(&gradient.device()) {
-            let output_dims = gradient.dims();
-            return pull_back(input.raw, gradient, |input| reference::apply(&self, input, output_dims));
-        }
+        let is_max_pool = self.is_max_pool_of(&input);
         let (gradient, (raw, coefficients, activation)) = (gradient.into_dispatch(), input.into_operands());
-        Tensor::from_dispatch(match Self::is_max_pool(self.reduction, self.widest(), self.inner) {
+        Tensor::from_dispatch(match is_max_pool {
             true => Dispatch::max_pool_gradient(gradient, raw, coefficients, activation, self),
             false => Dispatch::max_gradient(gradient, raw, self),
         })
     }
 }
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait MaxPoolKernels: Backend {
     fn max_pool(
         raw: FloatTensor<Self>,
@@ -196,7 +205,7 @@ trait MaxPoolKernels: Backend {
     ) -> FloatTensor<Self>;
 }
 
-#[backend_extension(Flex)]
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
 trait ResampleKernels: Backend {
     fn resample(input: FloatTensor<Self>, resampling: Resampling, dims: [usize; 5]) -> FloatTensor<Self>;
 

@@ -211,7 +211,7 @@ impl<'a> Executor<'a> {
             || if schedule.caches_weights[index] { WeightCache::shared() } else { WeightCache::default() };
         let mut carried: Vec<_> =
             stage.instructions.iter().map(|_| Carried { weights: weights(), ..Carried::default() }).collect();
-        self.totals.begin(self.program, index, split.samples);
+        self.totals.begin(self.program, index, split.samples, &self.device());
         let windows = chunks.map(|units| Window::new(split, units));
         let mut windows = windows.map(|window| (schedule.extents(stage, &window), window)).peekable();
         for (place, instruction) in stage.instructions.iter().enumerate() {

@@ -165,7 +165,7 @@ fn product(
     cache: WeightCache,
 ) -> FlexTensor {
     let cache = cache.0.unwrap_or_default();
-    let packed = cache.get_or_init(|| PackedWeight::new(input.isa, weight, geometry, is_transposed));
+    let packed = cache.on_cpu.get_or_init(|| PackedWeight::new(input.isa, weight, geometry, is_transposed));
     let side = if is_transposed { geometry.fine } else { geometry.coarse };
     let (mut values, mut bias) = (unfilled(side.len(geometry.samples)), bias.to_vec());
     bias.resize(padded(side.channels), 0.0);
@@ -276,6 +276,7 @@ impl ConvOps for Flex {
         coefficients: FlexTensor,
         weight: FlexTensor,
         bias: FlexTensor,
+        _: bool,
         activation: Option<Activation>,
         geometry: Geometry,
         cache: WeightCache,
