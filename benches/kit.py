@@ -143,7 +143,7 @@ class Kit:
             return
         facts = next(found for found in listed["devices"] if found["device"] == self.device)
         has_cores, is_timed = facts["tensor_cores"] is not None, not facts["is_software"]
-        kernels: dict[str, list[object]] = {"kernels against their references": [BIN / "unit-tests", "ops::", "--skip", "ops::kernel"]}
+        kernels: dict[str, list[object]] = {"kernels against their references": [BIN / "unit-tests", "ops::", "graph::tests", "--skip", "ops::kernel"]}
         self.check(kernels | self.parity("parity.py", ["ppf-foldnet", "voxel-block", "pvcnn", "dcgan"]))
         if is_timed:
             self.record("exporting ResNet-18", self.run(sys.executable, ROOT / "reference/export.py", "resnet-step", "resnet.pt2"))

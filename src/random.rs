@@ -21,11 +21,14 @@ pub(crate) enum Purpose {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Key(u64);
 
+pub(crate) const MIX_INCREMENT: u64 = 0x9e37_79b9_7f4a_7c15;
+pub(crate) const MIX_FACTORS: [u64; 2] = [0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
+
 /// SplitMix64's output function.
 pub(crate) fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    let value = value.wrapping_add(MIX_INCREMENT);
+    let value = (value ^ (value >> 30)).wrapping_mul(MIX_FACTORS[0]);
+    let value = (value ^ (value >> 27)).wrapping_mul(MIX_FACTORS[1]);
     value ^ (value >> 31)
 }
 

@@ -60,7 +60,7 @@ pub(crate) struct Conv {
     /// A linear layer's weight is then `[inputs, outputs]`.
     pub(crate) is_transposed: bool,
     pub(crate) has_bias: bool,
-    /// Only a [`GroupedConv`](super::GroupedConv) makes such a one, for the CPU's fused kernels.
+    /// Only a [`GroupedConv`](super::GroupedConv) makes such a one, for the fused kernels.
     pub(crate) is_depthwise: bool,
     /// Of the initial weights; `None` is PyTorch's default.
     pub(crate) initial_std: Option<f32>,

@@ -1,6 +1,6 @@
 //! Dropout, whose mask depends on the step, the node and the sample, and on no chunk.
 
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::Tensor;
 
 use super::onnx::OnnxNode;
 use super::{Call, Cost, Direction, Extent, GradientRule, Layer, Operation, Saved};
@@ -43,12 +43,9 @@ impl Dropout {
         let (whole, shape) = (&self.mask_shape(call), call.output_shape());
         let own = if self.shared.contains(&0) { Extent::all(whole) } else { Extent { whole, ..call.output } };
         let first = (call.first_sample * whole[0] + own.start) * whole[1..].iter().product::<usize>();
-        let factors =
-            Mask { key, first, probability: self.probability }.factors(self.mask_bytes(call) / FLOAT);
-        let factors = Tensor::from_data(
-            TensorData::new(factors, own.dims(call.samples)),
-            &values.device().without_autodiff(),
-        );
+        let (mask, device) =
+            (Mask { key, first, probability: self.probability }, values.device().without_autodiff());
+        let factors = mask.factors(self.mask_bytes(call) / FLOAT, &device).reshape(own.dims(call.samples));
         multiply(
             [values, factors],
             [Strided::broadcast(shape.clone(), &shape), Strided::broadcast(own.shape(call.samples), &shape)],

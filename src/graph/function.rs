@@ -5,14 +5,19 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use burn::tensor::Tensor;
 
 use super::onnx::OnnxNode;
-use super::{Call, Cost, Direction, Function, GradientRule, Layer, Saved};
+use super::{Call, Cost, Direction, Function, GradientRule, Kernels, Layer, Saved};
 use crate::formats::onnx::{Attribute, Graph as OnnxGraph, Name};
+use crate::memory::gpu;
 use crate::memory::tape::{Op, Tape, Value};
 use crate::ops::conv::WeightCache;
 use crate::ops::deferred::Deferred;
 use crate::ops::elementwise::{self, GELU_CUBIC, GELU_SCALE, reference};
 
 impl Layer for Function {
+    fn has_kernel(&self, _: Kernels) -> bool {
+        true
+    }
+
     fn reference(&self, mut inputs: Vec<Tensor<5>>, _: &[Tensor<1>], _: &Call) -> Tensor<5> {
         reference::apply(*self, inputs.remove(0))
     }
@@ -68,9 +73,16 @@ impl Layer for Function {
 
     fn cost(&self, direction: Direction, call: &Call) -> Cost {
         let sweeps = self.sweeps() + if direction == Direction::Forward { 2 } else { 3 };
-        let mut cost = Cost::of_sweeps(self, call, call.output_len(), sweeps).in_place(call);
-        cost.scratch_bytes += if call.kernels.is_on_gpu { call.output_bytes() } else { 0 };
-        cost
+        let (len, kernels) = (call.output_len(), call.kernels);
+        let scratch_bytes = match kernels.is_on_gpu {
+            true => 2 * gpu::dense_copy(&call.output_shape()),
+            false => elementwise::scratch_bytes(kernels.threads),
+        };
+        Cost {
+            scratch_bytes,
+            overwrites: Some(0),
+            ..Cost::element_wise(len, kernels.sweep_time(sweeps * len))
+        }
     }
 
     fn saved_by_pytorch(&self) -> Option<Saved> {

@@ -1,7 +1,7 @@
 //! A convolution whose channels are in groups.
 //!
-//! A depthwise one has a kernel of its own on the CPU. Any other runs as dense convolutions on bundles of channels. Narrow groups would leave the vectors half empty, so several
-//! share a bundle, whose weight is zero between them.
+//! A depthwise one has a kernel of its own. Any other runs as dense convolutions on bundles of channels. Narrow groups
+//! would leave the vectors half empty, so several share a bundle, whose weight is zero between them.
 
 use std::ops::Range;
 
@@ -45,7 +45,7 @@ impl GroupedConv {
 
     /// Itself as one convolution, if these kernels have that.
     fn depthwise(&self, kernels: Kernels) -> Option<Conv> {
-        let has_kernel = self.whole.channels == [self.groups; 2] && kernels.is_fused_on_cpu();
+        let has_kernel = self.whole.channels == [self.groups; 2] && kernels.is_fused;
         has_kernel.then_some(Conv { is_depthwise: true, ..self.whole })
     }
 

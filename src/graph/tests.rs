@@ -83,6 +83,36 @@ fn check(layer: &dyn Layer, inputs: &[&[usize]], parameters: &[usize]) {
     });
 }
 
+fn constant<const D: usize>(values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
+    tracked(values, dims).without_autodiff()
+}
+
+/// An `input` behind a norm and a ReLU gives the results of its activated values.
+fn check_deferred(layer: &dyn Layer, input: &[usize], parameters: &[usize]) {
+    let (shape, cache) = (layer.shape(&[input]).unwrap(), WeightCache::default());
+    let call = Call::whole(SAMPLES, &[input], &shape, KERNELS);
+    assert!(layer.reads_deferred(input, KERNELS));
+    each_path(|path| {
+        let of_len = |seed, len| constant(uniform(seed, len), [len]);
+        let [mean, scale, shift] = [1, 2, 3].map(|seed| of_len(seed, call.inputs[0].channels()));
+        let raw = constant(whole_numbers(0, call.input_len(0)), call.input_dims(0));
+        let deferred =
+            Deferred { raw, norm_act: Some(NormAct::new(mean, scale, shift, Activation::leaky(0.0))) };
+        let weights: Vec<_> = parameters.iter().map(|&len| of_len(4, len)).collect();
+        let of_output = constant(whole_numbers(5, call.output_len()), call.output_dims());
+        let [found, expected] = [deferred.clone(), deferred.activate().into()].map(|input| {
+            let operands = vec![of_output.clone().into(), input.clone()];
+            let mut all = values(layer.deferred_input_gradient(0, operands, &weights, &call, &cache));
+            all.extend(values(layer.forward(vec![input.clone()], &weights, &call, &cache)));
+            let sum = &mut WeightGradient::default();
+            let of_weights = layer.parameter_gradients(of_output.clone(), vec![input], &weights, &call, sum);
+            all.extend(of_weights.into_iter().flatten().flat_map(values));
+            all
+        });
+        assert_close(&found, &expected, 1e-6, &format!("{layer:?}, {path}"));
+    });
+}
+
 fn positive(seed: u64, len: usize) -> Vec<f32> {
     uniform(seed, len).iter().map(|value| value + 1.5).collect()
 }
@@ -148,6 +178,20 @@ fn functions_equal_their_references() {
     for function in [Log, Log1p, Power(0.5), Power(-0.5), Power(-1.0), Power(1.3)] {
         check_on(&function, &[&[5, 7]], &[], positive);
     }
+    for function in [Sigmoid, Tanh, Silu, Gelu, GeluTanh, Mish, elu, others[1]] {
+        check_on(&function, &[&[50]], &[], |seed, len| {
+            whole_numbers(seed, len).iter().map(|value| 60.0 * value).collect()
+        });
+    }
+}
+
+/// The strategy `plain` runs the reference there.
+#[test]
+#[cfg(feature = "gpu")]
+fn gelus_reference_has_the_cpus_gradient_on_a_gpu() {
+    let of_reference = || outcome(&Function::Gelu, &[&[99]], &[], uniform, false).concat();
+    let expected = of_reference();
+    each_path(|path| assert_close(&of_reference(), &expected, 1e-5, path));
 }
 
 #[test]
@@ -195,27 +239,22 @@ fn resampling_with_thousands_of_taps_equals_its_reference() {
 }
 
 #[test]
+fn a_depthwise_convolution_applies_a_deferred_norm() {
+    for is_transposed in [false, true] {
+        let conv = Conv { is_transposed, ..Conv::new([16; 2], &[Sliding::new(3, 2, 1); 2]) };
+        check_deferred(&GroupedConv::new(conv, 16), &[9, 12, 16], &[144, 16]);
+    }
+}
+
+#[test]
 fn a_max_pool_applies_a_deferred_norm_and_keeps_a_nan() {
     let pool = Rule::Pool { window: Sliding::new(3, 2, 1), is_ceil: false, divisor: Divisor::One };
     let (layer, input) =
         (Resample { rules: vec![(0, pool), (1, pool)], reduction: Reduction::Max }, [9, 12, 16]);
     let (shape, cache) = (layer.shape(&[&input]).unwrap(), WeightCache::default());
     let call = Call::whole(SAMPLES, &[&input], &shape, KERNELS);
+    check_deferred(&layer, &input, &[]);
     each_path(|path| {
-        assert!(layer.reads_deferred(&input, KERNELS));
-        let constant = |values, dims| tracked(values, dims).without_autodiff();
-        let [mean, scale, shift] = [1, 2, 3].map(|seed| tracked(uniform(seed, 16), [16]).without_autodiff());
-        let raw = constant(whole_numbers(0, call.input_len(0)), call.input_dims(0));
-        let deferred =
-            Deferred { raw, norm_act: Some(NormAct::new(mean, scale, shift, Activation::leaky(0.0))) };
-        let [found, expected] = [deferred.clone(), deferred.activate().into()].map(|input| {
-            let operands =
-                vec![constant(whole_numbers(4, call.output_len()), call.output_dims()).into(), input.clone()];
-            let gradient = layer.deferred_input_gradient(0, operands, &[], &call, &cache);
-            [values(layer.forward(vec![input], &[], &call, &cache)), values(gradient)].concat()
-        });
-        assert_close(&found, &expected, 1e-6, path);
-
         let mut spoilt = vec![f32::NEG_INFINITY; call.input_len(0)];
         spoilt[0] = f32::NAN;
         let output =

@@ -62,6 +62,9 @@ pub(crate) fn point_mlp(topology: &Topology, patches: usize, points: usize) -> [
 pub(crate) fn conv(geometry: &Geometry) -> [usize; 2] {
     let weights = geometry.weights() * FLOAT;
     let of_norm_act = sum_bytes(geometry.input().len(geometry.samples), geometry.input().channels);
+    if geometry.is_depthwise {
+        return [weights + of_norm_act, weights + sum_bytes(geometry.rows(), geometry.weights())];
+    }
     // cubek's kernels take their input with its norm applied.
     let activated = usize::from(uses_tensor_cores()) * geometry.fine.len(geometry.samples) * FLOAT;
     [

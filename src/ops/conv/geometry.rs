@@ -16,7 +16,7 @@ pub(crate) struct Geometry {
     pub(crate) dilation: [usize; 3],
     pub(crate) before: [isize; 3],
     pub(crate) is_transposed: bool,
-    /// Whether each channel is convolved by itself. Only the CPU's kernels can do that.
+    /// Whether each channel is convolved by itself.
     pub(crate) is_depthwise: bool,
     /// Whether the calls that share its packed weight or its sums can have other sizes and another `before`.
     pub(crate) has_slabs: bool,

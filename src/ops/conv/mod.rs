@@ -10,8 +10,6 @@ mod gradient;
 pub(crate) mod reference;
 #[cfg(test)]
 mod tests;
-#[cfg(feature = "gpu")]
-mod tuned;
 
 use std::sync::{Arc, OnceLock};
 

@@ -3,7 +3,7 @@
 use burn::backend::TensorMetadata;
 use burn_flex::{Flex, FlexTensor};
 
-use super::{ElementwiseKernels, Function, MAX_AXES, Mask, Operation, Strided, math};
+use super::{Function, FunctionKernels, MAX_AXES, Mask, Operation, Strided, StridedKernels, math};
 use crate::ops::kernel::{Dense, Isa, RUN, dispatch, for_each, overwrite, to_flex, unfilled};
 use crate::size::FLOAT;
 
@@ -121,7 +121,7 @@ pub(super) fn mask(&Mask { key, first, probability }: &Mask, len: usize) -> Vec<
     factors
 }
 
-impl ElementwiseKernels for Flex {
+impl FunctionKernels for Flex {
     fn apply(input: FlexTensor, function: Function) -> FlexTensor {
         let (isa, dims) = (Isa::current(), input.shape().dims());
         sweep((input, None), [], dims, |run, []| dispatch!(isa, |_| math::apply(function, run)))
@@ -133,7 +133,9 @@ impl ElementwiseKernels for Flex {
             dispatch!(isa, |_| math::times_slope(function, run, at))
         })
     }
+}
 
+impl StridedKernels for Flex {
     fn strided_copy(input: FlexTensor, view: Strided, dims: [usize; 5]) -> FlexTensor {
         sweep((input, Some(&view)), [], dims, |_, []| ())
     }

@@ -1,15 +1,19 @@
 //! Functions of one value or two, broadcasts and transposes: one sweep on all threads, in place where it can be.
 //!
-//! Tensors here have five axes whatever their values' own shapes, which [`Strided`] gives. On a GPU each op is its
-//! reference.
+//! Tensors here have five axes whatever their values' own shapes, which [`Strided`] gives. On a GPU the ops with
+//! such views are their references.
 
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu_mask;
+#[cfg(feature = "gpu")]
+mod gpu_math;
 mod math;
 pub(crate) mod reference;
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor, TensorData};
 pub(crate) use cpu::scratch_bytes;
 pub(crate) use math::{GELU_CUBIC, GELU_SCALE};
 
@@ -136,25 +140,23 @@ pub(crate) struct Mask {
 }
 
 impl Mask {
-    /// What each value is multiplied by, on the host.
-    pub(crate) fn factors(&self, len: usize) -> Vec<f32> {
-        cpu::mask(self, len)
+    /// What each value is multiplied by. The `device` has no autodiff.
+    pub(crate) fn factors(&self, len: usize, device: &Device) -> Tensor<1> {
+        #[cfg(feature = "gpu")]
+        if is_on_gpu(device) {
+            return gpu_mask::mask(self, len, device);
+        }
+        Tensor::from_data(TensorData::new(cpu::mask(self, len), [len]), device)
     }
 }
 
 pub(crate) fn apply(function: Function, input: Tensor<5>) -> Tensor<5> {
-    if is_on_gpu(&input.device()) {
-        return reference::apply(function, input);
-    }
     Tensor::from_dispatch(Dispatch::apply(input.into_dispatch(), function))
 }
 
 /// The gradient of the input. `at` is the input, or the output of a function that
 /// [has its slope](Function::has_slope_of_output) from that.
 pub(crate) fn input_gradient(function: Function, gradient: Tensor<5>, at: Tensor<5>) -> Tensor<5> {
-    if is_on_gpu(&gradient.device()) {
-        return reference::input_gradient(function, gradient, at);
-    }
     Tensor::from_dispatch(Dispatch::times_slope(gradient.into_dispatch(), at.into_dispatch(), function))
 }
 
@@ -211,8 +213,8 @@ pub(crate) fn combined_gradient(
     ))
 }
 
-#[backend_extension(Flex)]
-trait ElementwiseKernels: Backend {
+#[backend_extension(Flex, Cube: cfg(feature = "gpu"))]
+trait FunctionKernels: Backend {
     fn apply(input: FloatTensor<Self>, function: Function) -> FloatTensor<Self>;
 
     fn times_slope(
@@ -220,7 +222,10 @@ trait ElementwiseKernels: Backend {
         at: FloatTensor<Self>,
         function: Function,
     ) -> FloatTensor<Self>;
+}
 
+#[backend_extension(Flex)]
+trait StridedKernels: Backend {
     fn strided_copy(input: FloatTensor<Self>, view: Strided, dims: [usize; 5]) -> FloatTensor<Self>;
 
     fn combine(

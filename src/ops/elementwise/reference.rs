@@ -1,10 +1,13 @@
 //! The same ops in plain tensors.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use burn::tensor::Tensor;
 use burn::tensor::activation::{gelu, gelu_approximate, log_sigmoid, relu, sigmoid};
 
 use super::{Function, MAX_AXES, Operation, Strided};
 use crate::ops::graph::pull_back;
+use crate::ops::is_on_gpu;
 
 /// Only a value strictly between the bounds gets a gradient.
 fn strictly_bounded(x: Tensor<5>, min: f32, max: f32) -> Tensor<5> {
@@ -25,6 +28,8 @@ pub(crate) fn apply(function: Function, x: Tensor<5>) -> Tensor<5> {
         Function::Sigmoid => sigmoid(x),
         Function::Tanh => x.tanh(),
         Function::Silu => sigmoid(x.clone()) * x,
+        // There Burn's own has the gradient of the approximation.
+        Function::Gelu if is_on_gpu(&x.device()) => ((x.clone() * FRAC_1_SQRT_2).erf() + 1.0) * 0.5 * x,
         Function::Gelu => gelu(x),
         Function::GeluTanh => gelu_approximate(x),
         Function::Elu { alpha, scale, input_scale } => {
@@ -47,17 +52,6 @@ pub(crate) fn apply(function: Function, x: Tensor<5>) -> Tensor<5> {
         Function::Sin => x.sin(),
         Function::Cos => x.cos(),
         Function::Erf => x.erf(),
-    }
-}
-
-/// [`input_gradient`](super::input_gradient).
-pub(super) fn input_gradient(function: Function, gradient: Tensor<5>, at: Tensor<5>) -> Tensor<5> {
-    match function {
-        Function::Sigmoid => (1.0 - at.clone()) * at * gradient,
-        Function::Tanh => (1.0 - at.square()) * gradient,
-        Function::Exp => at * gradient,
-        // A hard tanh has the same slope at its output as at its input.
-        _ => pull_back(at, gradient, |input| apply(function, input)),
     }
 }
 

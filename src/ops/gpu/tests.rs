@@ -5,7 +5,9 @@ use super::sums::Sums;
 use super::update::{add_compensated, descend, find_non_finite, sum_of_squares};
 use super::{unwrap, wrap};
 use crate::ops::descent::{Descent, Momentum};
+use crate::ops::elementwise::Mask;
 use crate::ops::gpu_layout::parameter_room;
+use crate::random::{Key, Purpose};
 use crate::testing::{assert_close, gpu, uniform, values, whole_numbers};
 
 fn flat(values: &[f32]) -> Tensor<1> {
@@ -49,6 +51,17 @@ fn a_compensated_sum_keeps_terms_that_a_plain_one_loses() {
         add_compensated(sum, 1, flat(&[0.25]))
     });
     assert_eq!(values(sum), [1.0, 16_777_232.0, 2.0]);
+}
+
+#[test]
+fn dropouts_mask_is_the_cpus() {
+    for (first, probability) in [(0, 0.5), (u32::MAX as usize - 1000, 0.1), (1 << 45, 0.9)] {
+        let mask = Mask { key: Key::new(7, Purpose::Dropout), first, probability };
+        assert!(
+            values(mask.factors(3001, &gpu())) == values(mask.factors(3001, &Device::flex())),
+            "{mask:?}"
+        );
+    }
 }
 
 #[test]

@@ -7,8 +7,7 @@ use burn_cubecl::kernel::conv::{ConvStrategy, conv_data_backward, conv_forward_n
 use burn_cubecl::ops::permute;
 use cubecl::ir::{ElemType, FloatKind};
 
-use super::Geometry;
-use super::gpu::NormAct;
+use super::{Geometry, NormAct};
 use crate::ops::deferred::gpu::activated_copy;
 use crate::ops::gpu::tile::Fragment;
 use crate::ops::gpu::{Buffer, CubeTensor};

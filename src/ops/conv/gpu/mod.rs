@@ -1,10 +1,14 @@
 //! Convolutions on a GPU, as matmuls that unfold, normalise and activate their operands as they load them.
 
+mod depthwise;
+mod tuned;
+
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::ops::permute;
 
-use super::tuned::Tuned;
+use tuned::Tuned;
+
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
 use crate::ops::deferred::Activation;
 use crate::ops::gpu::matmul::{Axis, Matrix, Product};
@@ -12,7 +16,7 @@ use crate::ops::gpu::sums::Sums;
 use crate::ops::gpu::{Buffer, Cube, CubeTensor};
 
 /// Coefficients and slope.
-pub(super) type NormAct = Option<(CubeTensor, f32)>;
+type NormAct = Option<(CubeTensor, f32)>;
 
 fn norm_act(coefficients: CubeTensor, activation: Option<Activation>) -> NormAct {
     activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu()))
@@ -42,7 +46,7 @@ impl Weight {
         let packed = self.cache.0.clone().unwrap_or_default();
         let mut cached = crate::system::lock(&packed.on_gpu);
         cached.take_if(|(order, _)| *order != axes);
-        let shape = [geometry.coarse.channels, geometry.fine.channels, geometry.taps()];
+        let shape = [geometry.coarse.channels, geometry.terms() / geometry.taps(), geometry.taps()];
         cached
             .get_or_insert_with(|| (axes, permute(self.values.clone().dense().shaped(shape), &axes).dense()))
             .1
@@ -58,6 +62,15 @@ fn conv(
     geometry: &Geometry,
 ) -> CubeTensor {
     let (fine, channels) = (fine.dense(), geometry.coarse.channels);
+    if geometry.is_depthwise {
+        return depthwise::product(
+            (&fine, &norm_act),
+            &weight.reordered(geometry, [2, 1, 0]),
+            bias,
+            geometry,
+            false,
+        );
+    }
     let weight = Matrix::new(&weight.reordered(geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
     if let Some(output) =
         Tuned::of(geometry, &fine).and_then(|tuned| tuned.conv((&fine, &norm_act), &weight.tensor, &bias))
@@ -78,6 +91,15 @@ fn transposed_conv(
     bias: Option<CubeTensor>,
     geometry: &Geometry,
 ) -> CubeTensor {
+    if geometry.is_depthwise {
+        return depthwise::product(
+            (&coarse.dense(), &norm_act),
+            &weight.reordered(geometry, [2, 1, 0]),
+            bias,
+            geometry,
+            true,
+        );
+    }
     if let Some(tuned) = Tuned::of(geometry, &coarse).filter(|_| norm_act.is_none() && bias.is_none())
         && let Some(output) = tuned.input_gradient(&coarse, || weight.reordered(geometry, [0, 2, 1]))
     {
@@ -185,6 +207,12 @@ impl ConvKernels for Cube {
         let (input, gradient) = ((raw.dense(), norm_act(coefficients, activation)), (gradient.dense(), None));
         let (fine, coarse) = if geometry.is_transposed { (gradient, input) } else { (input, gradient) };
         let channels = geometry.coarse.channels;
+        if geometry.is_depthwise {
+            let by_tap = depthwise::weight_gradient((&fine.0, &fine.1), (&coarse.0, &coarse.1), &geometry);
+            return permute(by_tap.shaped([geometry.taps(), channels]), &[1, 0])
+                .dense()
+                .shaped([geometry.weights()]);
+        }
         let tuned = Tuned::of(&geometry, &fine.0).filter(|_| coarse.1.is_none());
         let found = tuned
             .and_then(|tuned| tuned.weight_gradient((&fine.0, &fine.1), &coarse.0))
