@@ -1,5 +1,7 @@
 //! The binaries on a GPU: the first that `leanburn devices` lists, or the one that `LEANBURN_TEST_DEVICE` names.
 
+#[path = "cli/exported_cases.rs"]
+mod exported_cases;
 #[expect(dead_code, reason = "it serves the other tests too")]
 #[path = "cli/support.rs"]
 mod support;
@@ -42,6 +44,14 @@ fn assert_train_as_on_the_cpu(models: &[&str]) {
         assert!(number(&report["peak_device_bytes"]) <= number(&report["predicted_peak_bytes"]), "{report}");
         sandbox.run("train --resume both --device cpu");
         assert_near(&sandbox.losses("both"), &sandbox.losses("cpu"), 1e-4);
+    }
+}
+
+#[test]
+fn every_operator_takes_pytorchs_step_in_every_plan() {
+    for (case, loss) in exported_cases::CASES {
+        let (sandbox, expected) = Sandbox::with_case(case, loss);
+        sandbox.assert_pytorchs_step(case, "input.npy", &expected, &GPU);
     }
 }
 

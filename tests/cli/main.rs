@@ -9,6 +9,7 @@ mod data_files;
 mod docs;
 mod export;
 mod exported;
+mod exported_cases;
 mod gan;
 mod inputs;
 mod lidar;

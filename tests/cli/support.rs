@@ -29,6 +29,10 @@ pub const MODELS: [&str; 6] = [
 /// Those with boundaries at these sizes.
 pub const GRAPHS: [&str; 3] = [MODELS[1], MODELS[2], MODELS[3]];
 
+pub fn in_source(folder: &str) -> PathBuf {
+    cargo_path!("CARGO_MANIFEST_DIR").join(folder)
+}
+
 /// An empty working directory. Commands are split at spaces.
 pub struct Sandbox(tempfile::TempDir);
 
@@ -206,7 +210,7 @@ pub fn noise(seed: u64, count: usize) -> Vec<f32> {
 }
 
 pub fn sample(name: &str) -> Vec<u8> {
-    std::fs::read(cargo_path!("CARGO_MANIFEST_DIR").join("data").join(name)).unwrap()
+    std::fs::read(in_source("data").join(name)).unwrap()
 }
 
 /// A binary PLY of a gently curved square, `side` metres wide, whose corner lies at `origin`.
