@@ -66,6 +66,8 @@ class Kit:
         # The tests find the binaries and the samples as they do under Cargo.
         paths = {"CARGO_BIN_EXE_leanburn": BIN / "leanburn", "CARGO_BIN_EXE_train": BIN / "train", "CARGO_MANIFEST_DIR": ROOT}
         environment = os.environ | {name: str(path) for name, path in paths.items()} | {"LEANBURN_TEST_DEVICE": self.device}
+        # The parts share their compiled kernels, and leave none behind.
+        environment["XDG_CACHE_HOME"] = str(self.folder)
         # leanburn finds NVRTC through this Python's PyTorch.
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"
         command, pipe = [str(word) for word in words], subprocess.PIPE

@@ -49,10 +49,15 @@ fn assert_train_as_on_the_cpu(models: &[&str]) {
 
 #[test]
 fn every_operator_takes_pytorchs_step_in_every_plan() {
-    for (case, loss) in exported_cases::CASES {
-        let (sandbox, expected) = Sandbox::with_case(case, loss);
-        sandbox.assert_pytorchs_step(case, "input.npy", &expected, &GPU);
-    }
+    // Side by side, since most of the time goes to compiling kernels on one core.
+    std::thread::scope(|scope| {
+        for (case, loss) in exported_cases::CASES {
+            scope.spawn(move || {
+                let (sandbox, expected) = Sandbox::with_case(case, loss);
+                sandbox.assert_pytorchs_step(case, "input.npy", &expected, &GPU);
+            });
+        }
+    });
 }
 
 /// The tolerance is for f16 and TF32, which both keep 11 bits.

@@ -23,7 +23,7 @@ BENCHMARKS = {
     "voxel": "--config voxel.toml --set model.in_channels=256 --set model.out_channels=256 --input 1,256,48,48,48 --set memory.budget=1GiB",
     "resnet": "--config resnet.toml --set model.width=64 --set model.classes=1000 --input 256,3,224,224 --set memory.budget=1.5GiB",
 }
-MOST_LAUNCHES = {"ppf": 1500, "voxel": 60}
+MOST_LAUNCHES = {"ppf": 1500, "voxel": 60, "resnet": 6000}
 # For one block, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 
@@ -35,6 +35,7 @@ class Machine:
         self.folder = folder
         shutil.copy(BIN / "examples/libmock_cuda.so", folder / "libcuda.so")
         self.environment = {"PATH": str(Path(sys.executable).parent), "LD_LIBRARY_PATH": str(folder), "MOCK_LOG": str(folder), "MOCK_ARCH": str(arch)}
+        self.environment["XDG_CACHE_HOME"] = str(folder / "cache")
 
     def run(self, line, status=0, **environment):
         words = [BIN / "leanburn", *line.split(), "--json"]
@@ -95,6 +96,26 @@ def test_a_small_step_takes_few_launches_and_read_backs(machine):
     step = counts[1] - counts[0]
     assert 0 < report["launches"] == step["launch"] <= 64 and 0 < step["read"] <= 3, step
     assert report["peak_device_bytes"] <= report["predicted_peak_bytes"]
+
+
+def test_slabs_add_up_their_sums_on_the_card(machine):
+    reads = []
+    for chunk in (1, 8):
+        machine.steps(f"--config unet.toml --set model.levels=2 --set data.size=8 --set memory.strategy=fused --set memory.chunk={chunk}")
+        reads.append(len(machine.calls("read")))
+    assert reads[0] == reads[1] > 0
+
+
+def test_compiled_kernels_are_kept_and_a_damaged_one_is_compiled_again(machine):
+    cache = Path(machine.environment["XDG_CACHE_HOME"]) / "leanburn/kernels"
+    machine.steps(SMALL)
+    kept = {file: (file.stat().st_ino, file.read_bytes()) for file in cache.iterdir()}
+    damaged = min(kept)
+    damaged.write_bytes(kept[damaged][1][:100])
+    machine.steps(SMALL)
+    assert len(kept) > 10 and set(cache.iterdir()) == set(kept)
+    for file, (inode, content) in kept.items():
+        assert file.read_bytes() == content and (file.stat().st_ino == inode) == (file != damaged)
 
 
 def test_a_fault_of_the_card_ends_the_run_with_its_cause_and_its_checkpoint(machine):

@@ -6,7 +6,9 @@
 //! - It asks for machine code. A driver loads that from any NVRTC of its major version, but refuses the PTX of a newer one,
 //!   and PyTorch's wheels often bring a newer one.
 //! - It spills no register for the sake of occupancy.
+//! - It keeps the result on the disk.
 
+mod cache;
 mod nvrtc;
 
 use cubecl_core::ir::nvidia::SmArch;
@@ -16,6 +18,9 @@ use cubecl_cpp::target::Cuda;
 use cubecl_server::compiler::{CompilationError, Compiler};
 use cubecl_server::kernel::BufferIOAttr;
 use nvptx::ptx_version::PtxVersion;
+
+/// Of the cache's files. Raise it with any change to how a source is compiled.
+const REVISION: u32 = 1;
 
 pub mod nvptx {
     pub mod ptx_version {
@@ -98,9 +103,18 @@ impl Compiler for PlironCompiler {
         let failure = |reason: String| CompilationError::Generic { reason, backtrace: Default::default() };
         let arch = options.sm_arch.ok_or_else(|| failure("the card's architecture is unknown".into()))?;
         let threads = kernel.settings.cube_dim.num_elems();
-        let kernel = CppCompiler::<Cuda>::default().compile(kernel, &cpp_options(arch, options.grid_constants))?;
+        let kernel =
+            CppCompiler::<Cuda>::default().compile(kernel, &cpp_options(arch, options.grid_constants))?;
+        let key = format!(
+            "{REVISION} {:?} {}\n{}",
+            nvrtc::version(),
+            arch.target_cpu(),
+            cache::renumbered(&kernel.source)
+        );
+        let cubin =
+            cache::get_or_compile(&key, || nvrtc::compile(&kernel.source, threads, arch)).map_err(failure)?;
         Ok(PlironArtifact::NvptxCode(NvptxModule {
-            ptx: nvrtc::compile(&kernel.source, threads, arch).map_err(failure)?,
+            ptx: cubin.into_iter().map(|byte| byte as std::ffi::c_char).collect(),
             ir: kernel.source,
             io: kernel.io,
             shared_memory_size: kernel.shared_memory_size,

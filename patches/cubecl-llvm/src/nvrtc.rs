@@ -1,6 +1,6 @@
 //! CUDA C++ to machine code.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString};
 use std::path::PathBuf;
 
 use cubecl_core::ir::nvidia::SmArch;
@@ -19,7 +19,7 @@ const REFUSING_SPILLS: [&str; 3] = ["--verbose", "--warn-on-spills", "--warning-
 ///
 /// Left alone, `ptxas` may spill registers to fit one more block on a multiprocessor, even where the block's shared memory
 /// leaves no room for it. Such a kernel is compiled again for fewer blocks. Others keep the occupancy that they were tuned with.
-pub(crate) fn compile(source: &str, threads: u32, arch: SmArch) -> Result<Vec<c_char>, String> {
+pub(crate) fn compile(source: &str, threads: u32, arch: SmArch) -> Result<Vec<u8>, String> {
     let (mut bounded, mut blocks) = (source.to_owned(), MOST_BLOCKS.min(MOST_THREADS / threads) + 1);
     while blocks > 1 {
         let registers = match compile_once(&bounded, arch, &REFUSING_SPILLS) {
@@ -29,9 +29,20 @@ pub(crate) fn compile(source: &str, threads: u32, arch: SmArch) -> Result<Vec<c_
         let Some(registers) = registers else { break };
         // Registers are handed out in eights.
         blocks = blocks.min(REGISTERS / (registers.next_multiple_of(8) * threads)).max(2) - 1;
-        bounded = source.replace(&format!("__launch_bounds__({threads})"), &format!("__launch_bounds__({threads}, {blocks})"));
+        bounded = source.replace(
+            &format!("__launch_bounds__({threads})"),
+            &format!("__launch_bounds__({threads}, {blocks})"),
+        );
     }
     compile_once(&bounded, arch, &[])
+}
+
+/// The major and the minor one.
+pub(crate) fn version() -> [i32; 2] {
+    let [mut major, mut minor] = [0; 2];
+    // SAFETY: it only writes the two numbers.
+    unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
+    [major, minor]
 }
 
 /// How many registers a kernel uses, if the `log` of `ptxas` says that it spills others.
@@ -41,7 +52,7 @@ fn registers_of_spilling(log: &str) -> Option<u32> {
 }
 
 /// The headers are those under `CUDA_PATH`.
-fn compile_once(source: &str, arch: SmArch, ptxas_options: &[&str]) -> Result<Vec<c_char>, String> {
+fn compile_once(source: &str, arch: SmArch, ptxas_options: &[&str]) -> Result<Vec<u8>, String> {
     let headers = PathBuf::from(std::env::var_os("CUDA_PATH").ok_or("CUDA_PATH is not set")?).join("include");
     let mut options = vec![
         format!("--gpu-architecture={}", arch.target_cpu()),
@@ -65,13 +76,13 @@ fn compile_once(source: &str, arch: SmArch, ptxas_options: &[&str]) -> Result<Ve
 /// # Safety
 ///
 /// The `program` must not have been destroyed.
-unsafe fn cubin(program: sys::nvrtcProgram) -> Result<Vec<c_char>, NvrtcError> {
+unsafe fn cubin(program: sys::nvrtcProgram) -> Result<Vec<u8>, NvrtcError> {
     let mut len = 0;
     // SAFETY: the buffer has the length that NVRTC asks for.
     unsafe {
         sys::nvrtcGetCUBINSize(program, &mut len).result()?;
-        let mut cubin = vec![0; len];
-        sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr()).result()?;
+        let mut cubin = vec![0u8; len];
+        sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
         Ok(cubin)
     }
 }
