@@ -16,6 +16,7 @@ use crate::random::{Key, Purpose};
 use crate::schedule::spill::SpillFile;
 use crate::schedule::{Executor, Paused, Shared, StepState};
 use crate::size::FLOAT;
+use crate::system::device::{self, Processor};
 use crate::system::lock;
 
 /// What a forward pass leaves for its backward pass.
@@ -56,13 +57,29 @@ impl Port {
     }
 }
 
+fn on_device<T>(processor: Processor, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if processor.is_gpu() { device::run(processor, || Ok(work()))? } else { work() }
+}
+
 impl Call {
     /// Runs a forward pass. `arrays` are the inputs and then the state, and `tracked` says which of them get a
     /// gradient. `seed` keys any dropout.
     ///
     /// # Errors
-    /// If an array does not fit the model, or no plan fits the budget.
+    /// If an array does not fit the model, no plan fits the budget, or a GPU fails.
     pub fn forward(module: Arc<Module>, arrays: &[Array], tracked: &[bool], seed: u64) -> Result<Forward> {
+        on_device(module.resources.device, || Self::start(module, arrays, tracked, seed))
+    }
+
+    /// From the same `arrays` as the forward pass had, and the `gradients` of those outputs that have one.
+    ///
+    /// # Errors
+    /// If an array does not fit the model, or a GPU fails.
+    pub fn backward(&self, arrays: &[Array], gradients: &[Option<Array>]) -> Result<Backward> {
+        on_device(self.module.resources.device, || self.finish(arrays, gradients))
+    }
+
+    fn start(module: Arc<Module>, arrays: &[Array], tracked: &[bool], seed: u64) -> Result<Forward> {
         let samples = arrays.first().map_or(0, |first| first.shape()[0]);
         let (planned, dropout) = (module.plan(samples, tracked)?, Key::new(seed, Purpose::Dropout));
         let call = Self { module, planned, samples, dropout, held: Arc::default() };
@@ -84,11 +101,7 @@ impl Call {
         Ok(Forward { outputs: outputs.collect(), buffers: call.running_statistics(state), call })
     }
 
-    /// From the same `arrays` as the forward pass had, and the `gradients` of those outputs that have one.
-    ///
-    /// # Errors
-    /// If an array does not fit the model.
-    pub fn backward(&self, arrays: &[Array], gradients: &[Option<Array>]) -> Result<Backward> {
+    fn finish(&self, arrays: &[Array], gradients: &[Option<Array>]) -> Result<Backward> {
         let (imported, samples, device) = (&self.module.imported, self.samples, self.device());
         let (inputs, outputs) = (&imported.inputs, &imported.outputs);
         if gradients.len() != outputs.len() {
@@ -159,7 +172,7 @@ impl Call {
             return Err(one_value());
         }
         if let Some((gpu, largest_buffer)) = self.planned.plan.gpu {
-            crate::system::device::reserve(gpu, largest_buffer);
+            device::reserve(gpu, largest_buffer);
         }
         let tensors = arrays[imported.inputs.len()..].iter().map(|array| match self.planned.plan.gpu {
             Some(_) => Tensor::from_data(array.flat().into_data(), &device),

@@ -1,7 +1,7 @@
 //! A stand-in for NVIDIA's driver, so that `test_cuda.py` can run the CUDA build without a card.
 //!
-//! It computes nothing, and whatever is read back is zeros. It writes each module's CUBIN, each launch and each read-back
-//! into the folder `MOCK_LOG`. `MOCK_ARCH` is the compute capability, as in 90. `MOCK_FAULT` is `memory:N`, `module:N` or
+//! It computes nothing, and whatever is read back is zeros. It writes each module's CUBIN, each allocation, each launch and each
+//! read-back into the folder `MOCK_LOG`. `MOCK_ARCH` is the compute capability, as in 90. `MOCK_FAULT` is `memory:N`, `module:N` or
 //! `lost:N`, for a fault from the Nth allocation, kernel or launch on. It refuses PTX, as a driver older than NVRTC does.
 
 use std::ffi::{CStr, c_char, c_void};
@@ -57,6 +57,7 @@ fn attribute(number: i32) -> i32 {
 fn allocate(address: &mut usize, bytes: usize) -> i32 {
     static NEXT: AtomicUsize = AtomicUsize::new(1 << 40);
     static CALLS: AtomicUsize = AtomicUsize::new(0);
+    log(format!("allocate {bytes}"));
     *address = NEXT.fetch_add(bytes.next_multiple_of(512), Relaxed);
     if fails("memory:", &CALLS) { OUT_OF_MEMORY } else { status() }
 }

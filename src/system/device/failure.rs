@@ -4,6 +4,8 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, Once};
 
+use burn::tensor::StreamId;
+
 use super::Processor;
 use crate::error::{Error, Result};
 use crate::system::lock;
@@ -16,6 +18,8 @@ pub(super) fn has_failed() -> bool {
     HAS_FAILED.load(Ordering::Relaxed)
 }
 
+/// Each stream has a memory pool of its own, and left alone each thread would have its own stream.
+const STREAM: StreamId = StreamId { value: 0 };
 const CAUSED_BY: &str = "Caused by:";
 
 /// Runs `work` that computes on a GPU. CubeCL and Burn panic when a device runs out of memory, is
@@ -41,7 +45,7 @@ pub(crate) fn run<T>(processor: Processor, work: impl FnOnce() -> Result<T>) -> 
         }));
     });
     let was_running = IS_RUNNING.swap(true, Ordering::Relaxed);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| STREAM.executes(work)));
     IS_RUNNING.store(was_running, Ordering::Relaxed);
     let first = cause().take();
     outcome.unwrap_or_else(|payload| match first {

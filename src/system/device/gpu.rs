@@ -89,7 +89,7 @@ pub(super) fn device(runtime: Runtime, index: usize) -> Device {
 }
 
 /// The pool's pages are as large as the largest buffer so far, and smaller ones linger. Asking for the largest
-/// first gives it one size of page, which the forecast knows. Each thread has its own pool.
+/// first gives it one size of page, which the forecast knows.
 pub(crate) fn reserve(processor: Processor, largest_buffer: usize) {
     if let Processor::Gpu(runtime, index) = processor {
         found(runtime, index, |found| {

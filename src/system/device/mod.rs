@@ -111,7 +111,7 @@ impl Processor {
             .refuse("device", format!("\"{text}\" {problem}. The devices here are: {}", here.join(", "))))
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let text = text.trim().to_lowercase();
         let (name, index) = text.split_once(':').unwrap_or((&text, "0"));
         match Runtime::ALL.into_iter().find(|runtime| runtime.name() == name) {
