@@ -19,6 +19,7 @@ use crate::ops::descent::all_finite;
 use crate::schedule::plan::Plan;
 use crate::schedule::planner::Job;
 use crate::size::{Bytes, FLOAT};
+use crate::system::device::Processor;
 use crate::train::{BEST_FILE, CONFIG_FILE, Progress, RunConfig, WEIGHTS_FILE, Workload, mean_loss};
 
 /// The config of `model`, a run folder or a weights file. Later layers win: the run's budget, `file`,
@@ -42,13 +43,13 @@ pub(crate) fn model_config(
             "these weights do not say which model they belong to; pass --config FILE",
         ));
     }
-    let budget = run_config
-        .exists()
-        .then(|| Settings::from_file(&run_config))
-        .transpose()?
-        .map(|run| run.only(&["memory.budget"]));
-    let mut settings = Settings::default();
-    [budget, file, carried, Some(overrides)].into_iter().flatten().for_each(|layer| settings.overlay(layer));
+    let mut named = Settings::default();
+    [file, carried, Some(overrides)].into_iter().flatten().for_each(|layer| named.overlay(layer));
+    let run = if run_config.exists() { Settings::from_file(&run_config)? } else { Settings::default() };
+    // A budget for a GPU's memory says nothing of the CPU's.
+    let applies = !names_gpu(&run)? || names_gpu(&named)?;
+    let mut settings = run.only(if applies { &["memory.budget"] } else { &[] });
+    settings.overlay(named);
     let file = WeightsFile::open(&weights)?;
     let mut config = RunConfig::read_for_weights(settings.clone(), &file)?;
     if !scans.is_empty() && matches!(config.data.preparation, Preparation::Patches(_)) {
@@ -58,6 +59,15 @@ pub(crate) fn model_config(
     config.model.held = part_of(&file);
     config.model.take_weights(weights);
     Ok(config)
+}
+
+/// That GPU need not be on this machine.
+fn names_gpu(settings: &Settings) -> Result<bool> {
+    Ok(settings
+        .clone()
+        .text("device")?
+        .and_then(|device| Processor::parse(&device))
+        .is_some_and(Processor::is_gpu))
 }
 
 fn weights_of(model: &Path, is_best: bool) -> Result<PathBuf> {

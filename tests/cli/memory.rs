@@ -265,3 +265,14 @@ fn bench_skips_what_no_machine_can_hold() {
         "{bench}"
     );
 }
+
+#[test]
+fn a_run_lends_its_budget_to_later_commands_unless_that_was_a_gpus() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("train {TINY} --set train.out=run"));
+    sandbox.save("x.npy", "<f4", &[2, 16, 4], &noise(0, 128));
+    sandbox.write("run/config.toml", "device = \"cpu\"\n[memory]\nbudget = \"1 MiB\"\n");
+    sandbox.refused("infer run --input x.npy --out y.npy", &["memory.budget"]);
+    sandbox.write("run/config.toml", "device = \"cuda\"\n[memory]\nbudget = \"1 MiB\"\n");
+    sandbox.run("infer run --input x.npy --out y.npy");
+}

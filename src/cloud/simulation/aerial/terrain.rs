@@ -135,13 +135,13 @@ impl Terrain {
         let pixel = side / (SIDE - 1) as f64;
         let height = |index: usize| {
             let place = Place::new((index / SIDE) as f64, (index % SIDE) as f64) * pixel;
-            let (smooth, region) = (hills.at(place), regions.at(place));
+            let (smooth, region, bump) = (hills.at(place), regions.at(place), bumps.at(place));
             let stepped = if terrace > 0.0 { (smooth / terrace).round() * terrace } else { smooth };
             // Moving the place makes a cliff's face as rough as the ground.
             (smooth
-                + scarps.at(place + Place::repeat(4.0 * bumps.at(place)))
+                + scarps.at(place + Place::repeat(4.0 * bump))
                 + (stepped - smooth) * region.clamp(0.0, 0.9)
-                + bumps.at(place) * (0.6 - region).clamp(0.2, 1.5)) as f32
+                + bump * (0.6 - region).clamp(0.2, 1.5)) as f32
         };
         Self { pixel, heights: (0..SIDE * SIDE).map(height).collect(), is_built_on: vec![false; SIDE * SIDE] }
     }
