@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Write};
 
-use crate::exported_cases::{CASES, SGD, fixture, members};
+use crate::exported_cases::{CASES, PLANS, SGD, fixture, members};
 use crate::support::{Sandbox, assert_near, number};
 
 fn zipped(members: impl IntoIterator<Item = (String, Vec<u8>)>) -> Vec<u8> {

@@ -19,7 +19,7 @@ pub const CASES: [(&str, &str); 10] = [
     ("arithmetic", "mse"),
     ("attention", "binary-cross-entropy"),
 ];
-const PLANS: [&str; 4] = [
+pub const PLANS: [&str; 4] = [
     "--set memory.strategy=plain",
     "--set memory.strategy=chunked --set memory.chunk=2",
     "--set memory.strategy=fused --set memory.chunk=1 --set memory.boundaries=replay",

@@ -17,6 +17,7 @@ import pytest
 
 BIN = Path(os.environ.get("CARGO_TARGET_DIR", "target")).resolve() / "unoptimised"
 TOOLKIT = Path(sysconfig.get_path("purelib")) / "nvidia/cu13"
+EXPORTED = Path(__file__).resolve().parents[1] / "cli/exported"
 SMALL = "--config voxel.toml --set data.grid=4 --set train.batch=2"
 BENCHMARKS = {
     "ppf": "--config pointcloud-full.toml --input 2048,1024,4 --set memory.budget=1GiB",
@@ -149,3 +150,15 @@ def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
     lines = [f"| `{name}` | " + " | ".join(f"{value:,}" for pair in found.values() for value in pair) + " |" for name, found in sorted(rows.items())]
     (BIN / "kernels.md").write_text("\n".join([*lines, "", *launches, ""]))
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_every_imported_operator_compile(machine):
+    names = set()
+    for case in ("images", "convolutions", "norms", "activations", "resampling", "shapes", "arithmetic", "attention", "random"):
+        report = machine.steps(f"{EXPORTED / case}.pt2 --set model.loss=mse --set memory.strategy=fused")
+        assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
+        for name, _, spilled, shared in machine.kernels():
+            assert spilled == 0 and shared <= SHARED_BYTES[90], (case, name)
+            names.add(name)
+    assert names >= {"depthwise", "depthwise_weights", "apply_function", "times_slope", "draw_mask", "max_of_taps", "sum_taps"}

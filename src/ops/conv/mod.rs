@@ -153,6 +153,8 @@ impl WeightGradient {
 
 #[backend_extension(Flex, Cube: cfg(feature = "gpu"), Autodiff)]
 trait ConvOps: Backend {
+    /// Unless it `has_bias`, the `bias` is a [placeholder](super::placeholder).
+    #[allow(clippy::too_many_arguments, reason = "a backend extension takes each tensor by itself")]
     fn deferred_conv(
         raw: FloatTensor<Self>,
         coefficients: FloatTensor<Self>,

@@ -5,7 +5,6 @@
 use burn::backend::TensorMetadata;
 use burn::backend::ops::IntTensorOps;
 use burn::tensor::{DType, TensorData};
-
 use cubecl::prelude::*;
 
 use super::{AxisMap, MaxPoolKernels, Reduction, ResampleKernels, Resampling};
@@ -19,7 +18,7 @@ use crate::ops::gpu_layout::tap_pieces;
 /// The winner of a max without taps.
 const NOWHERE: u32 = u32::MAX;
 
-/// Where each value of a max's input came from, or where each of its output's did: a position on the three mapped axes.
+/// For each value that a max gives, the position that it came from, on the three mapped axes together.
 type Winners = CubeTensor;
 
 impl Resampling {

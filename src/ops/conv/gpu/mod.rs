@@ -6,7 +6,6 @@ mod tuned;
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 use burn_cubecl::ops::permute;
-
 use tuned::Tuned;
 
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
