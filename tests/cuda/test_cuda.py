@@ -59,7 +59,7 @@ class Machine:
             words = [TOOLKIT / "bin/cuobjdump", "--dump-resource-usage", f"{module}.cubin"]
             report = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True).stdout
             # A variant's name ends in a hash, and before that in any types. Of those only TF32 is kept.
-            found = re.search(r"Function (\w+?)(?:_[a-z]+_[fiu]\d+\w*|_[0-9a-f]{8})?:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+            found = re.search(r"Function (\w+?)(?:_[a-z]+_[fiu]\d\d?(?:_\w+)?|_[0-9a-f]{8})?:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
             registers, stack, static = map(int, found.groups()[1:])
             yield found[1], registers, stack, dynamic + static
 
@@ -154,11 +154,14 @@ def test_the_benchmarks_kernels_compile_fit_and_are_few(tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_kernels_of_every_imported_operator_compile(machine):
-    names = set()
+    names, with_stack = set(), []
     for case in ("images", "convolutions", "norms", "activations", "resampling", "shapes", "arithmetic", "attention", "random"):
         report = machine.steps(f"{EXPORTED / case}.pt2 --set model.loss=mse --set memory.strategy=fused")
         assert report["peak_device_bytes"] <= report["predicted_peak_bytes"], (case, report)
-        for name, _, spilled, shared in machine.kernels():
-            assert spilled == 0 and shared <= SHARED_BYTES[90], (case, name)
+        for name, _, stack, shared in machine.kernels():
+            assert shared <= SHARED_BYTES[90], (case, name)
             names.add(name)
+            with_stack += [(case, name, stack)] * (stack > 0)
+    # CUDA's sine and cosine reduce a huge argument in an array on the stack.
+    assert sorted(with_stack) == [("activations", "apply_function", 32)] * 2 + [("activations", "times_slope", 32)] * 2
     assert names >= {"depthwise", "depthwise_weights", "apply_function", "times_slope", "draw_mask", "max_of_taps", "sum_taps"}
