@@ -8,6 +8,7 @@ It needs PyTorch, NumPy and safetensors. It adds a JSON line to --results as eac
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -30,6 +31,9 @@ BIN = ROOT / "bin"
 TOLERANCE = {"f32": 3e-2, "tensor-core": 2e-1}
 # The peer's precision that ours is compared with.
 SAME_PRECISION = {"f32": "f32", "tensor-core": "tf32"}
+
+# Commands, by their names.
+Checks = dict[str, list[object]]
 
 
 @dataclass
@@ -54,12 +58,15 @@ OPS = {"window-count": "--variant separable", "stream-max": "--variant loop"}
 class Kit:
     device: str
     deadline: float
+    # So that one part that hangs leaves time for the others.
+    most_seconds_for_a_part: float
     results: Path
     folder: Path
     rows: list[Row] = field(default_factory=list)
+    postponed: Checks = field(default_factory=dict)
 
     def run(self, *words: object) -> Row:
-        """Its `result` and its `output`. Whatever still runs at the deadline is stopped, with its children."""
+        """Its `result` and its `output`. What runs out of time is stopped, with its children."""
         start = time.monotonic()
         if start >= self.deadline:
             return {"result": "out of time", "output": ""}
@@ -73,7 +80,7 @@ class Kit:
         command, pipe = [str(word) for word in words], subprocess.PIPE
         with subprocess.Popen(command, cwd=self.folder, env=environment, stdout=pipe, stderr=pipe, text=True, start_new_session=True) as child:
             try:
-                output, notes = child.communicate(timeout=self.deadline - start)
+                output, notes = child.communicate(timeout=min(self.deadline - start, self.most_seconds_for_a_part))
                 result = "FAILED" if child.returncode else "passed"
             except subprocess.TimeoutExpired:
                 os.killpg(child.pid, signal.SIGKILL)
@@ -88,21 +95,35 @@ class Kit:
         return row
 
     def record(self, name: str, row: Row) -> Row:
-        self.rows.append({"name": name, **row})
+        named = {"name": name, **row}
+        self.rows.append(named)
         with self.results.open("a") as file:
-            file.write(json.dumps(self.rows[-1]) + "\n")
+            file.write(json.dumps(named) + "\n")
         timing = f"{1e3 * row['median_seconds']:.2f} ms" if "median_seconds" in row else ""
         print(f"{name:56} {row['result']} {timing}", flush=True)
         if row["result"] == "FAILED":
             print(row.get("output") or row, flush=True)
         return row
 
-    def check(self, checks: dict[str, list[object]]) -> None:
+    def check(self, checks: Checks) -> None:
         """Side by side, since most of their time goes to compiling kernels on one core."""
-        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
-            list(pool.map(lambda name: self.record(name, self.run(*checks[name])), checks))
 
-    def parity(self, script: str, models: list[str]) -> dict[str, list[object]]:
+        def run_or_postpone(name: str) -> None:
+            row = self.run(*checks[name])
+            if row["result"] == "out of time" and time.monotonic() < self.deadline:
+                self.postponed[name] = checks[name]
+            else:
+                self.record(name, row)
+
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
+            list(pool.map(run_or_postpone, checks))
+
+    def check_postponed(self) -> None:
+        """With all the time that is left, and with the kernels that they have compiled already."""
+        self.most_seconds_for_a_part = math.inf
+        self.check(self.postponed)
+
+    def parity(self, script: str, models: list[str]) -> Checks:
         options = ["--device", self.device, "--bin", BIN]
         return {f"{script} {model}": [sys.executable, ROOT / "reference" / script, model, *options] for model in models}
 
@@ -145,7 +166,7 @@ class Kit:
             return
         facts = next(found for found in listed["devices"] if found["device"] == self.device)
         has_cores, is_timed = facts["tensor_cores"] is not None, not facts["is_software"]
-        kernels: dict[str, list[object]] = {"kernels against their references": [BIN / "unit-tests", "ops::", "graph::tests", "--skip", "ops::kernel"]}
+        kernels: Checks = {"kernels against their references": [BIN / "unit-tests", "ops::", "graph::tests", "--skip", "ops::kernel"]}
         self.check(kernels | self.parity("parity.py", ["ppf-foldnet", "voxel-block", "pvcnn", "dcgan"]))
         if is_timed:
             self.record("exporting ResNet-18", self.run(sys.executable, ROOT / "reference/export.py", "resnet-step", "resnet.pt2"))
@@ -153,10 +174,11 @@ class Kit:
                 self.time_step(step, ["f32", "tensor-core"] if has_cores else ["f32"])
             for case in OPS:
                 self.time_op(case)
-        commands: dict[str, list[object]] = {"commands, budgets and resuming": [BIN / "gpu"]}
+        commands: Checks = {"commands, budgets and resuming": [BIN / "gpu"]}
         if has_cores:
             commands["tensor cores against f32"] = [BIN / "gpu", "--ignored"]
         self.check(commands | self.parity("user_parity.py", ["resnet", "unet", "pointnet", "ppf-foldnet"]))
+        self.check_postponed()
         if is_timed and self.device == "cuda":
             for more in ([], ["--compile"]):
                 for step in STEPS:
@@ -170,7 +192,8 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=8.8, help="what is not done by then is out of time; a software driver needs more")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        kit = Kit(args.device, time.monotonic() + 60 * args.minutes, args.results, Path(folder))
+        seconds = 60 * args.minutes
+        kit = Kit(args.device, time.monotonic() + seconds, seconds / 3, args.results, Path(folder))
         kit.run_all()
     # The peer's slowest variants may run out of time.
     sys.exit(any(row["result"] == "FAILED" or (row["result"] != "passed" and "PyTorch" not in row["name"]) for row in kit.rows))
