@@ -9,13 +9,15 @@ use crate::ops::gpu::norm::{Formula, per_channel};
 use crate::ops::gpu::sums::{self, Sums, Term};
 use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch, unwrap, wrap};
 
-impl Activation {
-    /// # Panics
-    /// If it has a ceiling, which only the CPU's kernels apply.
-    pub(in crate::ops) fn slope_on_gpu(self) -> f32 {
-        assert_eq!(self, Self::leaky(self.slope), "a GPU's kernels apply no ceiling");
-        self.slope
-    }
+/// Dense coefficients and a slope, if the values have a norm.
+pub(in crate::ops) type NormAct = Option<(CubeTensor, f32)>;
+
+/// # Panics
+/// If the activation has a ceiling, which only the CPU's kernels apply.
+pub(in crate::ops) fn norm_act(coefficients: &CubeTensor, activation: Option<Activation>) -> NormAct {
+    let activation = activation?;
+    assert_eq!(activation, Activation::leaky(activation.slope), "a GPU's kernels apply no ceiling");
+    Some((coefficients.clone().dense(), activation.slope))
 }
 
 /// The distance from the mean, and `u`.
@@ -52,10 +54,9 @@ pub(in crate::ops) fn activated_copy(raw: &CubeTensor, norm_act: &CubeTensor, sl
 /// The coefficients, the slope and the channels. Without a norm they change nothing.
 fn resolved(coefficients: CubeTensor, activation: Option<Activation>) -> (CubeTensor, f32, usize) {
     let channels = coefficients.shape()[1];
-    match activation {
-        Some(activation) => (coefficients.dense(), activation.slope_on_gpu(), channels),
-        None => (centring(wrap(coefficients.zeros(channels, DType::F32))), 1.0, channels),
-    }
+    let identity = || (centring(wrap(coefficients.zeros(channels, DType::F32))), 1.0);
+    let (coefficients, slope) = norm_act(&coefficients, activation).unwrap_or_else(identity);
+    (coefficients, slope, channels)
 }
 
 impl DeferredOps for Cube {
@@ -76,14 +77,10 @@ impl ResidualKernels for Cube {
         activations: [Option<Activation>; 2],
     ) -> CubeTensor {
         let (channels, [left, right]) = (left.shape()[4], [left, right].map(Buffer::dense));
-        let [of_left, of_right] = [(left_coefficients, activations[0]), (right_coefficients, activations[1])]
-            .map(
-                |(coefficients, activation)| {
-                    if activation.is_some() { coefficients.dense() } else { coefficients }
-                },
-            );
-        let [left_slope, right_slope] =
-            activations.map(|activation| activation.map_or(1.0, Activation::slope_on_gpu));
+        let (of_left, left_slope) =
+            norm_act(&left_coefficients, activations[0]).unwrap_or((left_coefficients, 1.0));
+        let (of_right, right_slope) =
+            norm_act(&right_coefficients, activations[1]).unwrap_or((right_coefficients, 1.0));
         let ((sum, result), [left_has_norm, right_has_norm]) =
             (left.overwritten(0), activations.map(|activation| activation.is_some()));
         launch!(add_activated[left, left.len()](left.arg(), of_left.arg(), right.arg(), of_right.arg(), result, left.len(), channels, left_slope, right_slope, left_has_norm, right_has_norm));
@@ -104,9 +101,10 @@ impl DeferredKernels for Cube {
         activation: Option<Activation>,
     ) -> CubeTensor {
         let (raw, target, (norm_act, slope, channels)) =
-            (raw.dense(), target.own(), resolved(coefficients, activation));
-        launch!(subtract[raw, raw.len()](raw.arg(), norm_act.arg(), target.arg(), raw.len(), channels, slope));
-        target
+            (raw.dense(), target.dense(), resolved(coefficients, activation));
+        let (difference, result) = target.overwritten(2);
+        launch!(subtract[raw, raw.len()](raw.arg(), norm_act.arg(), target.arg(), result, raw.len(), channels, slope));
+        difference
     }
 
     fn gradient_sums(
@@ -166,9 +164,17 @@ fn add_activated(
 }
 
 #[cube(launch)]
-fn subtract(raw: &[f32], norm_act: &[f32], target: &mut [f32], len: usize, channels: usize, slope: f32) {
+fn subtract(
+    raw: &[f32],
+    norm_act: &[f32],
+    target: &[f32],
+    difference: &mut [f32],
+    len: usize,
+    channels: usize,
+    slope: f32,
+) {
     if ABSOLUTE_POS < len {
-        target[ABSOLUTE_POS] =
+        difference[ABSOLUTE_POS] =
             deferred(raw[ABSOLUTE_POS], norm_act, ABSOLUTE_POS % channels, channels, slope)
                 - target[ABSOLUTE_POS];
     }

@@ -9,7 +9,7 @@ use cubecl::std::FastDivmod;
 use super::sums::{Destination, Sums};
 use super::tile::{Fragment, SIDE, Tile, Tiling, WIDE, slot};
 use super::{Buffer, CubeTensor, grid};
-use crate::ops::deferred::gpu::deferred;
+use crate::ops::deferred::gpu::{NormAct, deferred};
 use crate::ops::gpu_layout::{FILL, SMALL_TILE, UNITS, splits};
 
 /// One axis of an unfolded grid: tap `t` of position `p` lies at `first + p * stride + t * step`, or outside.
@@ -34,8 +34,7 @@ pub(in crate::ops) struct Matrix {
     channels: usize,
     /// None for a plain matrix.
     axes: Vec<Axis>,
-    /// Coefficients and slope.
-    norm_act: Option<(CubeTensor, f32)>,
+    norm_act: NormAct,
     is_transposed: bool,
 }
 
@@ -70,7 +69,7 @@ impl Matrix {
         Self { channels, axes: axes.into(), ..Self::new(tensor, 0, shape) }
     }
 
-    pub(in crate::ops) fn behind(self, norm_act: Option<(CubeTensor, f32)>) -> Self {
+    pub(in crate::ops) fn behind(self, norm_act: NormAct) -> Self {
         Self { norm_act, ..self }
     }
 

@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::{AxisMap, MaxPoolKernels, Reduction, ResampleKernels, Resampling};
 use crate::ops::deferred::Activation;
-use crate::ops::deferred::gpu::deferred;
+use crate::ops::deferred::gpu::{NormAct, deferred, norm_act};
 use crate::ops::gpu::order::{NEGATIVE_INFINITY, rank};
 use crate::ops::gpu::sums::Sums;
 use crate::ops::gpu::{Buffer, Cube, CubeTensor, launch, unwrap, wrap};
@@ -58,7 +58,7 @@ impl Resampling {
     fn maxima(
         &self,
         input: &CubeTensor,
-        norm_act: Option<(&CubeTensor, f32)>,
+        norm_act: NormAct,
         winners: Option<&Winners>,
         wanted: Wanted,
     ) -> (CubeTensor, Winners) {
@@ -67,13 +67,13 @@ impl Resampling {
         let writes = [wanted == Wanted::Values || pieces > 1, wanted == Wanted::Winners];
         let [values, found] = [(writes[0], DType::F32), (writes[1], DType::U32)]
             .map(|(is_written, dtype)| input.empty([if is_written { len } else { 1 }], dtype));
-        let (coefficients, slope) = norm_act.unwrap_or((input, 1.0));
         let form = MaxForm {
             has_norm: norm_act.is_some(),
             reads_winners: winners.is_some(),
             writes_values: writes[0],
             writes_winners: writes[1],
         };
+        let (coefficients, slope) = norm_act.unwrap_or_else(|| (input.clone(), 1.0));
         launch!(max_of_taps[input, len](input.arg(), coefficients.arg(), winners.unwrap_or(&table).arg(), table.arg(), values.arg(), found.arg(), grid, slope, form));
         if pieces == 1 {
             return (values, found);
@@ -98,8 +98,7 @@ impl MaxPoolKernels for Cube {
         resampling: Resampling,
         dims: [usize; 5],
     ) -> CubeTensor {
-        let norm_act = activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu()));
-        let norm_act = norm_act.as_ref().map(|(coefficients, slope)| (coefficients, *slope));
+        let norm_act = norm_act(&coefficients, activation);
         resampling.maxima(&raw.dense(), norm_act, None, Wanted::Values).0.shaped(dims)
     }
 
@@ -110,9 +109,7 @@ impl MaxPoolKernels for Cube {
         activation: Option<Activation>,
         resampling: Resampling,
     ) -> CubeTensor {
-        let (shape, norm_act) =
-            (raw.shape(), activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu())));
-        let norm_act = norm_act.as_ref().map(|(coefficients, slope)| (coefficients, *slope));
+        let (shape, norm_act) = (raw.shape(), norm_act(&coefficients, activation));
         let (_, winners) = resampling.maxima(&raw.dense(), norm_act, None, Wanted::Winners);
         resampling.transposed().sums(&gradient.dense(), Some(&winners)).shaped(shape)
     }

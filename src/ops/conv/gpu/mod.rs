@@ -10,16 +10,10 @@ use tuned::Tuned;
 
 use super::{ConvKernels, ConvOps, Geometry, WeightCache};
 use crate::ops::deferred::Activation;
+use crate::ops::deferred::gpu::{NormAct, norm_act};
 use crate::ops::gpu::matmul::{Axis, Matrix, Product};
 use crate::ops::gpu::sums::Sums;
 use crate::ops::gpu::{Buffer, Cube, CubeTensor};
-
-/// Coefficients and slope.
-type NormAct = Option<(CubeTensor, f32)>;
-
-fn norm_act(coefficients: CubeTensor, activation: Option<Activation>) -> NormAct {
-    activation.map(|activation| (coefficients.dense(), activation.slope_on_gpu()))
-}
 
 /// A row for each coarse position.
 fn patches(fine: &CubeTensor, geometry: &Geometry) -> Matrix {
@@ -53,6 +47,25 @@ impl Weight {
     }
 }
 
+/// From the fine grid to the coarse one, or `to_fine`.
+fn product(
+    input: CubeTensor,
+    norm_act: NormAct,
+    weight: Weight,
+    bias: Option<CubeTensor>,
+    geometry: &Geometry,
+    to_fine: bool,
+) -> CubeTensor {
+    if geometry.is_depthwise {
+        let by_tap = weight.reordered(geometry, [2, 1, 0]);
+        depthwise::product((&input.dense(), &norm_act), &by_tap, bias, geometry, to_fine)
+    } else if to_fine {
+        transposed_conv(input, norm_act, weight, bias, geometry)
+    } else {
+        conv(input, norm_act, weight, bias, geometry)
+    }
+}
+
 fn conv(
     fine: CubeTensor,
     norm_act: NormAct,
@@ -61,15 +74,6 @@ fn conv(
     geometry: &Geometry,
 ) -> CubeTensor {
     let (fine, channels) = (fine.dense(), geometry.coarse.channels);
-    if geometry.is_depthwise {
-        return depthwise::product(
-            (&fine, &norm_act),
-            &weight.reordered(geometry, [2, 1, 0]),
-            bias,
-            geometry,
-            false,
-        );
-    }
     let weight = Matrix::new(&weight.reordered(geometry, [0, 2, 1]), 0, [channels, geometry.terms()]);
     if let Some(output) =
         Tuned::of(geometry, &fine).and_then(|tuned| tuned.conv((&fine, &norm_act), &weight.tensor, &bias))
@@ -90,15 +94,6 @@ fn transposed_conv(
     bias: Option<CubeTensor>,
     geometry: &Geometry,
 ) -> CubeTensor {
-    if geometry.is_depthwise {
-        return depthwise::product(
-            (&coarse.dense(), &norm_act),
-            &weight.reordered(geometry, [2, 1, 0]),
-            bias,
-            geometry,
-            true,
-        );
-    }
     if let Some(tuned) = Tuned::of(geometry, &coarse).filter(|_| norm_act.is_none() && bias.is_none())
         && let Some(output) = tuned.input_gradient(&coarse, || weight.reordered(geometry, [0, 2, 1]))
     {
@@ -174,13 +169,13 @@ impl ConvOps for Cube {
         geometry: Geometry,
         cache: WeightCache,
     ) -> CubeTensor {
-        let op = if geometry.is_transposed { transposed_conv } else { conv };
-        op(
+        product(
             raw,
-            norm_act(coefficients, activation),
+            norm_act(&coefficients, activation),
             Weight { values: weight, cache },
             has_bias.then(|| bias.dense()),
             &geometry,
+            geometry.is_transposed,
         )
     }
 }
@@ -192,8 +187,7 @@ impl ConvKernels for Cube {
         geometry: Geometry,
         cache: WeightCache,
     ) -> CubeTensor {
-        let op = if geometry.is_transposed { conv } else { transposed_conv };
-        op(gradient, None, Weight { values: weight, cache }, None, &geometry)
+        product(gradient, None, Weight { values: weight, cache }, None, &geometry, !geometry.is_transposed)
     }
 
     fn weight_gradient(
@@ -203,7 +197,8 @@ impl ConvKernels for Cube {
         activation: Option<Activation>,
         geometry: Geometry,
     ) -> CubeTensor {
-        let (input, gradient) = ((raw.dense(), norm_act(coefficients, activation)), (gradient.dense(), None));
+        let (input, gradient) =
+            ((raw.dense(), norm_act(&coefficients, activation)), (gradient.dense(), None));
         let (fine, coarse) = if geometry.is_transposed { (gradient, input) } else { (input, gradient) };
         let channels = geometry.coarse.channels;
         if geometry.is_depthwise {
