@@ -36,28 +36,20 @@ impl Sum {
     }
 
     pub(crate) fn add<const D: usize>(&mut self, term: Tensor<D>) {
-        *self = match std::mem::take(self) {
+        if matches!(self, Self::Empty) {
             #[cfg(feature = "gpu")]
-            Self::Empty if is_on_gpu(&term.device()) => {
-                Self::Gpu((term.without_autodiff().flatten(0, D - 1), None).into())
+            if is_on_gpu(&term.device()) {
+                *self = Self::Gpu((term.without_autodiff().flatten(0, D - 1), None).into());
+                return;
             }
-            Self::Empty => {
-                *self = Self::zeros(term.shape().num_elements(), &term.device());
-                return self.add(term);
-            }
-            Self::Host(mut sums) => {
-                let term = term.into_data();
-                let values = term.as_slice::<f32>().expect("models compute in f32");
-                add_all(&mut sums, values);
-                Self::Host(sums)
-            }
-            #[cfg(feature = "gpu")]
-            Self::Gpu(sum) => Self::added_on_gpu(*sum, 0, term.without_autodiff().flatten(0, D - 1)),
+            *self = Self::zeros(term.shape().num_elements(), &term.device());
         }
+        self.add_at(0, term);
     }
 
     /// Adds to a part of a sum that has its length already.
-    pub(crate) fn add_at(&mut self, start: usize, term: Tensor<5>) {
+    pub(crate) fn add_at<const D: usize>(&mut self, start: usize, term: Tensor<D>) {
+        let term = term.without_autodiff();
         *self = match std::mem::take(self) {
             Self::Empty => unreachable!("it was made of zeros"),
             Self::Host(mut sums) => {
@@ -65,15 +57,13 @@ impl Sum {
                 Self::Host(sums)
             }
             #[cfg(feature = "gpu")]
-            Self::Gpu(sum) => Self::added_on_gpu(*sum, start, term.flatten(0, 4)),
+            Self::Gpu(compensated) => {
+                let (sum, excess) = *compensated;
+                let excess = excess.unwrap_or_else(|| sum.zeros_like());
+                let [sum, excess] = add_compensated([sum, excess], start, term.flatten(0, D - 1));
+                Self::Gpu((sum, Some(excess)).into())
+            }
         }
-    }
-
-    #[cfg(feature = "gpu")]
-    fn added_on_gpu((sum, excess): (Tensor<1>, Option<Tensor<1>>), start: usize, term: Tensor<1>) -> Self {
-        let excess = excess.unwrap_or_else(|| sum.zeros_like());
-        let [sum, excess] = add_compensated([sum, excess], start, term);
-        Self::Gpu((sum, Some(excess)).into())
     }
 
     /// Its values from `start` on, as a tensor of `dims`.

@@ -16,7 +16,7 @@ use crate::random::{Key, Purpose};
 use crate::schedule::spill::SpillFile;
 use crate::schedule::{Executor, Paused, Shared, StepState};
 use crate::size::FLOAT;
-use crate::system::device::{self, Processor};
+use crate::system::device;
 use crate::system::lock;
 
 /// What a forward pass leaves for its backward pass.
@@ -57,10 +57,6 @@ impl Port {
     }
 }
 
-fn on_device<T>(processor: Processor, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    if processor.is_gpu() { device::run(processor, || Ok(work()))? } else { work() }
-}
-
 impl Call {
     /// Runs a forward pass. `arrays` are the inputs and then the state, and `tracked` says which of them get a
     /// gradient. `seed` keys any dropout.
@@ -68,7 +64,7 @@ impl Call {
     /// # Errors
     /// If an array does not fit the model, no plan fits the budget, or a GPU fails.
     pub fn forward(module: Arc<Module>, arrays: &[Array], tracked: &[bool], seed: u64) -> Result<Forward> {
-        on_device(module.resources.device, || Self::start(module, arrays, tracked, seed))
+        device::run(module.resources.device, || Ok(Self::start(module, arrays, tracked, seed)))?
     }
 
     /// From the same `arrays` as the forward pass had, and the `gradients` of those outputs that have one.
@@ -76,7 +72,7 @@ impl Call {
     /// # Errors
     /// If an array does not fit the model, or a GPU fails.
     pub fn backward(&self, arrays: &[Array], gradients: &[Option<Array>]) -> Result<Backward> {
-        on_device(self.module.resources.device, || self.finish(arrays, gradients))
+        device::run(self.module.resources.device, || Ok(self.finish(arrays, gradients)))?
     }
 
     fn start(module: Arc<Module>, arrays: &[Array], tracked: &[bool], seed: u64) -> Result<Forward> {

@@ -111,13 +111,13 @@ pub(super) fn sum_to(
 
 /// What [`sum_to`] allocates besides its result, from so many values to so many.
 pub(super) fn summing_bytes(call: &Call, [from, to]: [usize; 2]) -> usize {
-    match from / to {
-        1 => 0,
-        terms if call.kernels.is_on_gpu => (from + from / 2) * FLOAT + AxisMap::bytes(terms, 1, terms),
-        terms => {
-            from / 2 * FLOAT + AxisMap::bytes(terms, 1, terms) + resample::scratch_bytes(call.kernels.threads)
-        }
+    let terms = from / to;
+    if terms == 1 {
+        return 0;
     }
+    let scratch =
+        if call.kernels.is_on_gpu { from * FLOAT } else { resample::scratch_bytes(call.kernels.threads) };
+    from / 2 * FLOAT + AxisMap::bytes(terms, 1, terms) + scratch
 }
 
 fn view(call: &Call, input: usize) -> Strided {

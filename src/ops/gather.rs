@@ -71,11 +71,11 @@ pub(crate) fn reference(parts: Vec<(Tensor<5>, Range<usize>)>, axis: usize) -> T
     Tensor::cat(parts.into_iter().map(part).collect(), axis)
 }
 
-/// A tensor's values. One on the CPU is not copied.
-pub(crate) fn on_host(tensor: Tensor<5>) -> Dense<f32> {
-    match super::is_on_gpu(&tensor.device()) {
-        true => Dense::new(burn_flex::FlexTensor::from_data(tensor.into_data())),
-        false => Dense::new(primitive::<Flex, 5>(tensor)),
+/// A tensor's values. One on Flex is not copied.
+pub(crate) fn on_host<const D: usize>(tensor: Tensor<D>) -> Dense<f32> {
+    match super::is_on_flex(&tensor.device()) {
+        true => Dense::new(primitive::<Flex, D>(tensor)),
+        false => Dense::new(burn_flex::FlexTensor::from_data(tensor.into_data())),
     }
 }
 

@@ -22,11 +22,14 @@ pub(super) fn has_failed() -> bool {
 const STREAM: StreamId = StreamId { value: 0 };
 const CAUSED_BY: &str = "Caused by:";
 
-/// Runs `work` that computes on a GPU. CubeCL and Burn panic when a device runs out of memory, is
+/// Runs `work` that computes on `processor`. CubeCL and Burn panic when a GPU runs out of memory, is
 /// lost, or cannot compile a kernel, often first on another thread. The first such panic becomes the error.
 pub(crate) fn run<T>(processor: Processor, work: impl FnOnce() -> Result<T>) -> Result<T> {
     static CAUSE: Mutex<Option<String>> = Mutex::new(None);
     static HOOK: Once = Once::new();
+    if !processor.is_gpu() {
+        return work();
+    }
     let cause = || lock(&CAUSE);
     HOOK.call_once(|| {
         let earlier = panic::take_hook();
