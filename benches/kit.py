@@ -32,6 +32,8 @@ TOLERANCE = {"f32": 3e-2, "tensor-core": 2e-1}
 # The peer's precision that ours is compared with.
 SAME_PRECISION = {"f32": "f32", "tensor-core": "tf32"}
 
+# The last characters of a failed part's output, in the results file and on the screen.
+KEPT_OUTPUT, SHOWN_OUTPUT = 500_000, 6000
 # Commands, by their names.
 Checks = dict[str, list[object]]
 
@@ -85,7 +87,7 @@ class Kit:
             except subprocess.TimeoutExpired:
                 os.killpg(child.pid, signal.SIGKILL)
                 (output, notes), result = child.communicate(), "out of time"
-        return {"result": result, "took": round(time.monotonic() - start, 1), "output": output if result == "passed" else (output + notes)[-6000:]}
+        return {"result": result, "took": round(time.monotonic() - start, 1), "output": output if result == "passed" else (output + notes)[-KEPT_OUTPUT:]}
 
     def report(self, *words: object) -> Row:
         """With the JSON on its last line in place of its output."""
@@ -102,7 +104,7 @@ class Kit:
         timing = f"{1e3 * row['median_seconds']:.2f} ms" if "median_seconds" in row else ""
         print(f"{name:56} {row['result']} {timing}", flush=True)
         if row["result"] == "FAILED":
-            print(row.get("output") or row, flush=True)
+            print(row.get("output", "")[-SHOWN_OUTPUT:] or row, flush=True)
         return row
 
     def check(self, checks: Checks) -> None:
