@@ -14,14 +14,8 @@ const RUNS: usize = 7;
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let device = match arguments.get(1).map_or("cpu", String::as_str) {
-        #[cfg(feature = "cuda")]
-        "cuda" => Device::cuda(0),
-        #[cfg(feature = "wgpu")]
-        "wgpu" => Device::wgpu(Default::default()),
-        "cpu" => Device::flex(),
-        other => panic!("{other} is not in this build"),
-    };
+    let name = arguments.get(1).map_or("cpu", String::as_str);
+    let device = leanburn::device(name).unwrap_or_else(|error| panic!("{error}"));
     let times = match arguments.first().map_or("limits", String::as_str) {
         "stream-max" => stream_max(&device),
         "window-count" => count_windows(&device),

@@ -6,7 +6,8 @@
 //! - [`nn`]: a convolution block and a point MLP on the fused kernels, as trainable Burn modules;
 //! - [`ops`]: fused operations on Burn tensors, with gradients;
 //! - [`memory`]: the size of any Burn module, and the measured memory of running it;
-//! - [`models`]: the zoo's models as Burn modules, trained or afresh.
+//! - [`models`]: the zoo's models as Burn modules, trained or afresh;
+//! - [`device`]: a device by its name, ready to run on.
 
 pub mod chunk;
 #[doc(hidden)]
@@ -36,3 +37,5 @@ mod tasks;
 #[cfg(test)]
 mod testing;
 mod train;
+
+pub use system::device::{DeviceError, device};

@@ -1,6 +1,7 @@
 """The CUDA build on a mock driver, which computes nothing. NVRTC and cuobjdump are NVIDIA's own, from their wheels.
 
-.ci/run has the packages and the build. The slow tests write the kernels' table of docs/gpu.md to kernels.md, beside the binaries.
+.ci/run has the packages and the build, and .ci/long the kit.
+The slow tests write the kernels' table of docs/gpu.md to kernels.md, beside the binaries.
 """
 
 import json
@@ -165,3 +166,12 @@ def test_the_kernels_of_every_imported_operator_compile(machine):
     # CUDA's sine and cosine reduce a huge argument in an array on the stack.
     assert sorted(with_stack) == [("activations", "apply_function", 32)] * 2 + [("activations", "times_slope", 32)] * 2
     assert names >= {"depthwise", "depthwise_weights", "apply_function", "times_slope", "draw_mask", "max_of_taps", "sum_taps"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["window-count", "stream-max"])
+def test_the_kits_timed_ops_find_nvrtc_in_the_wheels(machine, case):
+    words = [BIN.parent / "leanburn-kit/bin/kernels", case, "cuda"]
+    done = subprocess.run(words, cwd=machine.folder, env=machine.environment, capture_output=True, text=True, check=False)
+    # The benchmark gets as far as checking its result, which the mock leaves at zero.
+    assert done.stderr.count("panicked") == 1 and "the answer is wrong" in done.stderr and machine.calls("launch"), done.stderr

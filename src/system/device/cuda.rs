@@ -59,7 +59,7 @@ fn prepare_compiler() -> Result<(), String> {
         )
     })?;
     if std::env::var_os("CUDA_PATH").is_none_or(|named| named != *root) {
-        // SAFETY: CubeCL takes the headers' place from nowhere else. This runs once, as a config is read, and the threads
+        // SAFETY: CubeCL takes the headers' place from nowhere else. This runs once, as a device is chosen, and the threads
         // that read the environment later start after it.
         unsafe { std::env::set_var("CUDA_PATH", root) };
     }

@@ -64,6 +64,28 @@ impl Runtime {
     }
 }
 
+/// Why [`device`] has none of a name, with the cure.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(String);
+
+/// The Burn device that `--device` names: `cpu`, `cuda`, `cuda:N`, `wgpu` or `wgpu:N`.
+///
+/// For CUDA it also finds NVRTC and the headers, those of PyTorch's wheels included, which Burn's own `Device::cuda` does
+/// not. It may set `CUDA_PATH`, so call it before other threads read the environment.
+///
+/// ```
+/// assert_eq!(leanburn::device("cpu")?, burn::tensor::Device::flex());
+/// assert!(leanburn::device("tpu").unwrap_err().to_string().contains("expected cpu, cuda"));
+/// # Ok::<(), leanburn::DeviceError>(())
+/// ```
+///
+/// # Errors
+/// If this build or this machine has no such device, or lacks what it needs.
+pub fn device(name: &str) -> Result<Device, DeviceError> {
+    Processor::named(name).map(Processor::device).map_err(DeviceError)
+}
+
 /// The command that installs a build with a cargo `feature`.
 pub(crate) fn install_command(feature: &str) -> String {
     format!("cargo install --locked --path . --features {feature}")
@@ -88,7 +110,12 @@ pub(crate) struct Facts {
 impl Processor {
     pub(crate) fn read(settings: &mut Settings) -> Result<Self> {
         let Some(text) = settings.text("device")? else { return Ok(Self::Cpu) };
-        let problem = match Self::parse(&text) {
+        Self::named(&text).map_err(|problem| settings.refuse("device", problem))
+    }
+
+    /// One that is here and ready, or else the problem with its cure.
+    fn named(text: &str) -> Result<Self, String> {
+        let problem = match Self::parse(text) {
             Some(Self::Gpu(runtime, _)) if !runtime.is_built_in() => {
                 format!(
                     "is not in this build; in leanburn's source, run `{}`",
@@ -107,8 +134,7 @@ impl Processor {
             None => "is no device; expected cpu, cuda, cuda:N, wgpu or wgpu:N".into(),
         };
         let here: Vec<_> = list().iter().map(|facts| facts.device.to_string()).collect();
-        Err(settings
-            .refuse("device", format!("\"{text}\" {problem}. The devices here are: {}", here.join(", "))))
+        Err(format!("\"{text}\" {problem}. The devices here are: {}", here.join(", ")))
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
